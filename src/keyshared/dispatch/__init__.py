@@ -1,0 +1,1 @@
+"""Who gets which message next, and what is finished. No I/O, clock or thread lives here."""

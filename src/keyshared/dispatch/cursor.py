@@ -1,0 +1,90 @@
+"""The finished positions of one partition."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+
+from pyroaring import BitMap64
+
+_VERSION = 1
+_HEADER = struct.Struct("<BQ")  # version, end; the open positions follow as a portable Roaring set
+
+
+class Cursor:
+    """Every position below `end` is finished unless it is open.
+
+    Keeping the open positions, not the finished ones, makes gaps free and keeps the cursor small
+    however far the stream runs past a stuck key.
+    """
+
+    __slots__ = ("_end", "_open", "_unread")
+
+    def __init__(self, mark: int = 0) -> None:
+        self._open = BitMap64()
+        self._end = mark
+        self._unread = mark
+
+    @property
+    def mark(self) -> int:
+        """The low mark: all below it is finished, and reading resumes here."""
+        return self._open.min() if self._open else self._end
+
+    @property
+    def end(self) -> int:
+        """One past the highest position ever admitted."""
+        return self._end
+
+    @property
+    def open_count(self) -> int:
+        return len(self._open)
+
+    def open_positions(self) -> Iterator[int]:
+        return iter(self._open.copy())
+
+    def is_finished(self, position: int) -> bool:
+        return position < self._end and position not in self._open
+
+    def admit(self, position: int) -> bool:
+        """Note that reading has reached `position`, and say whether it still needs work.
+
+        Positions come in ascending order. One that reading passes over no longer exists, so it
+        counts as finished even if an earlier run left it open.
+        """
+        if position > self._unread:
+            self._open.remove_range(self._unread, position)
+        self._unread = position + 1
+        if position < self._end:
+            return position in self._open
+        # In this order, a KeyboardInterrupt between the two lines finishes nothing.
+        self._open.add(position)
+        self._end = position + 1
+        return True
+
+    def finish(self, position: int) -> None:
+        self._open.discard(position)
+
+    def to_bytes(self) -> bytes:
+        open_positions = self._open.copy()
+        if open_positions and open_positions.max() >= self._end:  # `admit` was interrupted
+            open_positions.discard(open_positions.max())
+        open_positions.run_optimize()
+        return _HEADER.pack(_VERSION, self._end) + open_positions.serialize()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Cursor:
+        """Restore a cursor, ready to admit positions from its mark or from any lower one."""
+        if len(data) < _HEADER.size:
+            raise ValueError("the cursor is cut short")
+        version, end = _HEADER.unpack_from(data)
+        if version != _VERSION:
+            raise ValueError(f"the cursor has version {version}; this release reads {_VERSION}")
+        cursor = cls(end)
+        try:
+            cursor._open = BitMap64.deserialize(data[_HEADER.size :])
+        except ValueError as error:
+            raise ValueError("the cursor's open positions are damaged") from error
+        if cursor._open and cursor._open.max() >= end:
+            raise ValueError("the cursor has an open position past its end")
+        cursor._unread = cursor.mark
+        return cursor
