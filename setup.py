@@ -9,6 +9,7 @@ setup(
         Extension(
             "keyshared.selection._core",
             sources=["src/keyshared/selection/_core.c"],
+            depends=["src/keyshared/selection/_murmur3.h"],
             # CI sets this, so that a compiler failure cannot quietly ship the slow path.
             optional=not os.environ.get("KEYSHARED_REQUIRE_C"),
         )

@@ -1,0 +1,17 @@
+"""Chooses the C core, or its portable twin where the core could not be built."""
+
+from typing import TYPE_CHECKING, Literal
+
+BACKEND: Literal["c", "portable"]
+
+try:
+    from ._core import Reader, Table
+
+    BACKEND = "c"
+except ImportError:
+    if not TYPE_CHECKING:  # The core's stub speaks for both.
+        from ._portable import Reader, Table
+
+    BACKEND = "portable"
+
+__all__ = ["BACKEND", "Reader", "Table"]

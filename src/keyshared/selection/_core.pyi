@@ -1,0 +1,38 @@
+from collections.abc import Callable, Iterable, Mapping
+from typing import Generic, TypeVar, final
+
+from ._types import Consumer, Key, Run
+
+_Range = TypeVar("_Range")
+
+@final
+class Table(Generic[Consumer]):
+    def __new__(cls, first_slot: int, size: int, /) -> Table[Consumer]: ...
+    @property
+    def members(self) -> Mapping[Consumer, int]: ...
+    @property
+    def owners(self) -> tuple[Consumer | None, ...]: ...
+    def patched(
+        self,
+        members: dict[Consumer, int],
+        owners: tuple[Consumer | None, ...],
+        runs: Iterable[Run],
+        /,
+    ) -> Table[Consumer]: ...
+    def ranges(
+        self, make_range: Callable[[int, int], _Range], other: Table[Consumer] | None, /
+    ) -> dict[int, list[_Range]]: ...
+
+class Reader(Generic[Consumer]):
+    _table: Table[Consumer]
+    def select(self, key: Key, /) -> Consumer | None:
+        """Return the consumer that owns the key, or None."""
+
+    def select_many(self, keys: Iterable[Key], /) -> list[Consumer | None]:
+        """Return the owner of each key, all from one snapshot."""
+
+    def slot(self, key: Key, /) -> int:
+        """Return the key's slot."""
+
+    def owner(self, slot: int, /) -> Consumer | None:
+        """Return the consumer that owns the slot, or None."""

@@ -1,0 +1,59 @@
+"""Runs of slots, and the report of which ones moved."""
+
+from dataclasses import dataclass
+from typing import Generic, cast, final
+
+import msgspec
+
+from ._backend import Table
+from ._types import Consumer
+
+
+@final
+class Range(msgspec.Struct, frozen=True, order=True, gc=False):
+    """The slots from `start` to `end`, both included. Ranges sort by start, then by end."""
+
+    start: int
+    end: int
+
+    def __post_init__(self) -> None:
+        if type(self.start) is not int or type(self.end) is not int:
+            raise TypeError(f"the ends of a range must be ints, not {self.start!r}, {self.end!r}")
+        if self.start > self.end:
+            raise ValueError(f"a range cannot start at {self.start}, after its end {self.end}")
+
+    def __len__(self) -> int:
+        return self.end - self.start + 1
+
+    def __contains__(self, slots: "int | Range") -> bool:
+        if isinstance(slots, Range):
+            return self.start <= slots.start and slots.end <= self.end
+        return self.start <= slots <= self.end
+
+    def intersection(self, other: "Range", /) -> "Range | None":
+        """Return the slots that both ranges have, or None. `a & b` is the same."""
+        if not isinstance(other, Range):
+            raise TypeError(f"a range intersects another Range, not {type(other).__name__}")
+        start, end = max(self.start, other.start), min(self.end, other.end)
+        return Range(start, end) if start <= end else None
+
+    __and__ = intersection
+
+
+@dataclass(frozen=True)
+class Impact(Generic[Consumer]):
+    """The slots that each consumer lost and gained in one change, shaped like `ranges()`."""
+
+    lost: dict[Consumer, list[Range]]
+    gained: dict[Consumer, list[Range]]
+
+
+def owned_ranges(
+    table: Table[Consumer], *, not_in: Table[Consumer] | None = None
+) -> dict[Consumer, list[Range]]:
+    """Return the slots that each consumer owns in one table, and not in the one next to it.
+
+    Tables are compared by owner index, so one change must not free an index and use it again.
+    """
+    owners = cast("tuple[Consumer, ...]", table.owners)  # An index with slots has a consumer.
+    return {owners[index]: ranges for index, ranges in table.ranges(Range, not_in).items()}

@@ -1,0 +1,103 @@
+"""The write path that every selector shares: membership, the lock, and publishing."""
+
+import operator
+import re
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ._backend import Table
+from ._types import NOBODY, Consumer, Run
+from .ranges import Impact, owned_ranges
+from .snapshot import View
+
+# A cell of the table has 16 bits, and one value means that nobody owns the slot.
+CONSUMERS_MAX = 2**16 - 1
+# Every change copies the table, which is 32 MiB at this size.
+SIZE_MAX = 2**24
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+class Selector(View[Consumer], ABC):
+    """Says which consumer owns each slot. Any thread may read it or change it at any time.
+
+    A subclass only decides which slots move. It knows a consumer by its owner index: a small
+    number that is the consumer's own until it leaves.
+    """
+
+    __slots__ = ("_lock",)
+
+    def __init__(self, *, first_slot: int, size: int) -> None:
+        self._lock = threading.Lock()
+        self._table = Table(first_slot, checked_count("size", size, SIZE_MAX))
+
+    @abstractmethod
+    def add(self, consumer: Consumer, *args: Any, **options: Any) -> Impact[Consumer]:
+        """Admit a consumer, and return what moved. Each kind of selector has its own options."""
+
+    def remove(self, consumer: Consumer) -> Impact[Consumer]:
+        """Let a consumer go, and return what moved: nothing, if it was not a member."""
+        with self._lock:
+            members, owners = dict(self._table.members), list(self._table.owners)
+            index = members.pop(consumer, NOBODY)
+            if index == NOBODY:
+                return Impact(lost={}, gained={})
+            owners[index] = None
+            return self._publish(members, owners, self._release(index))
+
+    @abstractmethod
+    def _release(self, index: int) -> Iterable[Run]:
+        """Forget a leaver, and return the new owners of its slots. The lock is held."""
+
+    def _admit(self, consumer: Consumer, claim: Callable[[int], Iterable[Run]]) -> Impact[Consumer]:
+        """Do the work of `add`. Under the lock, `claim` gets the joiner's owner index.
+
+        It returns the slots that move, or raises before it has changed anything.
+        """
+        if consumer is None:
+            raise TypeError("None cannot be a consumer: it means that a slot has no owner")
+        with self._lock:
+            members, owners = dict(self._table.members), list(self._table.owners)
+            if consumer in members:
+                raise ValueError(f"consumer {consumer!r} is already a member")
+            if len(members) >= CONSUMERS_MAX:
+                raise ValueError(f"a selector holds at most {CONSUMERS_MAX:,} consumers")
+            if len(owners) == len(members) + 1:  # No leaver has left an index free.
+                owners.append(None)
+            # By identity, since a consumer's == may do anything when it meets None.
+            index = next(i for i in range(len(owners) - 1, NOBODY, -1) if owners[i] is None)
+            members[consumer], owners[index] = index, consumer
+            return self._publish(members, owners, claim(index))
+
+    def _publish(
+        self, members: dict[Consumer, int], owners: list[Consumer | None], runs: Iterable[Run]
+    ) -> Impact[Consumer]:
+        before = self._table
+        self._table = after = before.patched(members, tuple(owners), runs)
+        return Impact(
+            lost=owned_ranges(before, not_in=after), gained=owned_ranges(after, not_in=before)
+        )
+
+
+def checked_count(option: str, value: int, most: int) -> int:
+    """Return the value of an option that must be a whole number from 1 to `most`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{option} must be an int, not {type(value).__name__}")
+    count = operator.index(value)
+    if not 1 <= count <= most:
+        raise ValueError(f"{option} must be from 1 to {most:,}, not {count}")
+    return count
+
+
+def encoded_name(consumer: object, name: str | None) -> bytes:
+    """Return the name by which a consumer is placed: the one given, or else its own text."""
+    if name is None:
+        if isinstance(consumer, bytes):
+            return consumer
+        # A memory address would place the consumer differently in every run.
+        name = consumer if isinstance(consumer, str) else _ADDRESS.sub("", str(consumer))
+    elif not isinstance(name, str):
+        raise TypeError(f"a consumer's name must be a str, not {type(name).__name__}")
+    return str.encode(name)
