@@ -366,6 +366,7 @@ static PyMethodDef Table_methods[] = {
     {"ranges", Table_ranges, METH_VARARGS,
      PyDoc_STR("ranges($self, make_range, other, /)\n--\n\n"
                "Return the slots that each owner index has here, and not in the other table.")},
+    {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
     {0},
 };
 
