@@ -1,0 +1,25 @@
+"""The one error that a source raises."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+class SourceError(ValueError):
+    """A fault of the input, the checkpoint or the dead-letter file, told in one line."""
+
+    def __init__(self, message: str) -> None:
+        # Paths and cells end up in it, and must not break the line or drive the terminal.
+        super().__init__("".join(c if c.isprintable() else repr(c)[1:-1] for c in message))
+
+
+def broken_row(name: str, line: int, problem: object) -> SourceError:
+    return SourceError(f"{name}, line {line}: {problem}")
+
+
+@contextlib.contextmanager
+def trying_to(action: str) -> Iterator[None]:
+    """Turn an error of the operating system into "cannot <action>: <cause>"."""
+    try:
+        yield
+    except OSError as error:
+        raise SourceError(f"cannot {action}: {error.strerror or error}") from error

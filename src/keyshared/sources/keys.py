@@ -1,0 +1,97 @@
+"""Finds a row's key."""
+
+import math
+import operator
+import re
+import reprlib
+import unicodedata
+from collections.abc import Callable, Collection
+from typing import Any
+
+Key = str | bytes | int | None
+KeySpec = str | Callable[[Any], Key]
+
+_NAMES_LISTED_MAX = 100
+_EXACT_FLOAT_MAX = 2**53
+_brief = reprlib.Repr()
+_brief.maxstring = 80
+
+
+class BadKey(Exception):
+    """A row has no usable key. Whoever reads the file adds the place."""
+
+
+def similar_names(wanted: str, names: Collection[str]) -> list[str]:
+    """`wanted` if it is there, or else the names that differ only in case and spacing."""
+    if wanted in names:
+        return [wanted]
+    folded = _fold(wanted)
+    return [name for name in names if _fold(name) == folded]
+
+
+def find_name(wanted: str, names: Collection[str], noun: str) -> str:
+    match similar_names(wanted, names):
+        case [name]:
+            return name
+        case []:
+            raise BadKey(f"no {noun} {wanted!r}; the {noun}s are {_listed(names)}")
+        case several:
+            raise BadKey(f"the key {wanted!r} could be any of the {noun}s {_listed(several)}")
+
+
+def key_reader(key: KeySpec) -> Callable[[Any], Key]:
+    """Return the function that gives a row's key, or raises `BadKey`."""
+    if isinstance(key, str):
+        return lambda row: _as_key(_field(row, key))
+
+    def call(row: Any) -> Key:
+        try:
+            value = key(row)
+        except Exception as error:
+            problem = f"the key function raised {type(error).__name__}: {error}"
+            if isinstance(error, KeyError) and isinstance(row, dict):
+                problem += f"; the row has {_listed(row)}"
+            raise BadKey(problem) from error
+        return _as_key(value)
+
+    return call
+
+
+def _field(row: Any, path: str) -> Any:
+    if not isinstance(row, dict):
+        raise BadKey(f"no field {path!r} in {_brief.repr(row)}, which is not an object")
+    if path in row:
+        return row[path]
+    name, _, rest = path.partition(".")
+    if rest and name not in row and not similar_names(name, row):
+        name, rest = path, ""
+    if name not in row:
+        row[name] = row.pop(find_name(name, row, "field"))
+    return _field(row[name], rest) if rest and row[name] is not None else row[name]
+
+
+def _as_key(value: Any) -> Key:
+    if isinstance(value, str):
+        if not value.isascii() and re.search("[\ud800-\udfff]", value):
+            raise BadKey(f"the key {_brief.repr(value)} is not valid Unicode")
+        return value or None
+    if value is None or isinstance(value, bytes):
+        return value or None
+    if isinstance(value, float):  # Data frames write a column of integers with gaps as floats.
+        if math.isnan(value):
+            return None
+        if value.is_integer() and abs(value) < _EXACT_FLOAT_MAX:
+            return int(value)
+    elif hasattr(value, "__index__") and not isinstance(value, bool):
+        return operator.index(value)
+    raise BadKey(f"the key must be text or a whole number, not {_brief.repr(value)}")
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_\-\u200b\ufeff]", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def _listed(names: Collection[str]) -> str:
+    shown = [_brief.repr(name) for name in list(names)[:_NAMES_LISTED_MAX]]
+    more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
+    return (", ".join(shown) or "none") + more
