@@ -1,0 +1,27 @@
+"""Checks on arguments, so that a mistake is named where it is made."""
+
+import math
+from numbers import Integral, Real
+
+
+def check_count(name: str, value: object, *, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if not 1 <= int(value) <= most:
+        allowed = "at least 1" if most == math.inf else f"between 1 and {most:,}"
+        raise ValueError(f"{name} must be {allowed}, not {value}")
+
+
+def check_number(name: str, value: object, *, least: float = 0, above: bool = False) -> None:
+    """Demand a finite number that is at least `least` or, with `above`, more than it."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    number = float(value)
+    if not math.isfinite(number) or number < least or (above and number == least):
+        bound = f"above {least}" if above else f"of at least {least}"
+        raise ValueError(f"{name} must be a finite number {bound}, not {value}")
+
+
+def check_callable(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be callable, not {type(value).__name__}")

@@ -1,0 +1,315 @@
+"""The state machine that decides which consumer gets which message next.
+
+Events go in as method calls, and `take_deliveries` gives what may now go out. Time is an argument,
+so the same events always give the same deliveries.
+
+A lane is *ready* when its oldest waiting message may go out. That message then sits in a ready
+queue: that of the one consumer that may take it, or the queue open to anyone. `_ready_queue` holds
+the whole ordering rule; every event changes a lane and then asks that rule again.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Mapping
+from heapq import heapify, heappop, heappush
+from typing import Any, Generic
+
+from keyshared.dispatch.lane import Consumer, Lane, Seat
+from keyshared.dispatch.ticket import AnyTicket, TicketQueue
+from keyshared.selection import Range, Selector
+
+
+class Dispatcher(Generic[Consumer, AnyTicket]):
+    """Keeps each lane exclusive and in order while consumers join, leave and fail.
+
+    Args:
+        selector: An empty selector, which the dispatcher alone changes from now on. With none,
+            any consumer takes any lane.
+        in_flight_per_key: How many messages of one lane may be in flight, all at one consumer.
+    """
+
+    def __init__(
+        self, selector: Selector[Consumer] | None = None, *, in_flight_per_key: float = 1
+    ) -> None:
+        self._selector = selector
+        self._in_flight_per_key = in_flight_per_key
+        self._lanes: dict[Hashable, Lane[Consumer, AnyTicket]] = {}
+        self._lanes_by_slot: dict[int, dict[Hashable, None]] = {}
+        self._seats: dict[Consumer, Seat[Consumer, AnyTicket]] = {}
+        self._ready_for_anyone: TicketQueue[AnyTicket] = TicketQueue()
+        self._ready_queues = {self._ready_for_anyone.token: self._ready_for_anyone}
+        # Seats with a permit, the longest free first; and those of them with lanes of their own.
+        self._free: OrderedDict[Seat[Consumer, AnyTicket], None] = OrderedDict()
+        self._due: dict[Seat[Consumer, AnyTicket], None] = {}
+        self._timers: list[tuple[float, int, Hashable]] = []  # time, arrival (for ties), lane
+        self._withdrawn: set[int] = set()  # arrivals in flight whose outcome will be ignored
+
+    # Members
+
+    def join(self, consumer: Consumer, **options: Any) -> None:
+        """Add a consumer with no permits, or bring back a retired one.
+
+        The options go to the selector. If that refuses, nothing changes.
+        """
+        seat = self._seats.get(consumer)
+        if seat is not None and not seat.retired:
+            raise ValueError(f"{consumer!r} has already joined")
+        gained = {} if self._selector is None else self._selector.add(consumer, **options).gained
+        if seat is None:
+            seat = self._seats[consumer] = Seat(consumer)
+            self._ready_queues[seat.ready.token] = seat.ready
+        seat.retired = False
+        self._offer(seat)
+        self._review_slots(gained)
+
+    def retire(self, consumer: Consumer) -> None:
+        """Give a consumer nothing more, but let it finish what it holds."""
+        seat = self._seats[consumer]
+        if seat.retired:
+            return
+        seat.retired = True
+        self._offer(seat)
+        if self._selector is not None:
+            self._review_slots(self._selector.remove(consumer).lost)
+
+    def leave(self, consumer: Consumer) -> None:
+        """Remove a consumer. What it left unfinished goes out again, first in its lanes."""
+        self.retire(consumer)
+        seat = self._seats[consumer]
+        for ticket in list(seat.in_flight.values()):
+            self.nack(ticket)
+        assert not seat.ready.count, "a lane waits for a consumer that has left"
+        del self._seats[consumer], self._ready_queues[seat.ready.token]
+
+    def grant(self, consumer: Consumer, permits: int) -> None:
+        """Change a consumer's balance. It gets messages while the balance is above zero."""
+        seat = self._seats[consumer]
+        seat.permits += permits
+        self._offer(seat)
+
+    # Messages
+
+    def add(self, ticket: AnyTicket) -> None:
+        """Take in a message that is newer than every other of its lane."""
+        lane = self._lanes.get(ticket.lane)
+        if lane is None:
+            lane = self._lanes[ticket.lane] = Lane(ticket)
+            if self._selector is not None and ticket.key is not None:
+                slot = self._selector.slot(ticket.key)
+                self._lanes_by_slot.setdefault(slot, {})[ticket.lane] = None
+        else:
+            lane.push(ticket)
+        if lane.head is ticket:
+            self._review(lane)
+
+    def ack(self, ticket: AnyTicket) -> bool:
+        """Finish a message in flight. Returns False if it had been withdrawn."""
+        lane = self._lanes[ticket.lane]
+        counts = self._land(lane, ticket)
+        self._review_or_forget(lane, ticket)
+        return counts
+
+    def nack(self, ticket: AnyTicket, *, until: float | None = None) -> bool:
+        """Put a message in flight back in its lane. Returns False if it had been withdrawn.
+
+        With `until`, the whole lane waits for that time or for `resume`; infinity holds it.
+        """
+        lane = self._lanes[ticket.lane]
+        counts = self._land(lane, ticket)
+        if counts:
+            self._unready(lane)
+            lane.push(ticket)
+            if until is not None:
+                self._pause(lane, ticket, until)
+        self._review_or_forget(lane, ticket)
+        return counts
+
+    def withdraw(self, ticket: AnyTicket) -> None:
+        """Drop an unfinished message. One in flight keeps its lane until its ack or nack."""
+        lane = self._lanes[ticket.lane]
+        if lane.head is ticket:
+            self._unready(lane)
+            lane.drop_head()
+            lane.paused_until = None
+            self._review_or_forget(lane, ticket)
+        elif lane.rest is not None and ticket.place is lane.rest.token:
+            lane.rest.remove(ticket)
+        else:
+            assert self.holder_of(ticket) is not None, "the message is already finished"
+            self._withdrawn.add(ticket.arrival)
+
+    def take_deliveries(self) -> list[tuple[Consumer, AnyTicket]]:
+        """Put in flight all that may go out now, and return it in the order to send it."""
+        deliveries: list[tuple[Consumer, AnyTicket]] = []
+        for_anyone = self._ready_for_anyone
+        while True:
+            if self._due:
+                seat = self._due.popitem()[0]
+                queue = seat.ready
+                if not queue.count:
+                    continue
+                if for_anyone.count and for_anyone.peek() < queue.peek():
+                    queue = for_anyone
+                del self._free[seat]
+            elif for_anyone.count and self._free:
+                seat = self._free.popitem(last=False)[0]
+                queue = for_anyone
+            else:
+                return deliveries
+            ticket = queue.pop()
+            self._launch(self._lanes[ticket.lane], ticket, seat)
+            seat.permits -= ticket.cost
+            if seat.permits > 0:
+                self._offer(seat)
+            deliveries.append((seat.consumer, ticket))
+
+    # Time
+
+    def next_wake(self) -> float | None:
+        """The time at which `advance` will next have something to do."""
+        while self._timers and not self._is_live(self._timers[0]):
+            heappop(self._timers)
+        return self._timers[0][0] if self._timers else None
+
+    def advance(self, now: float) -> None:
+        """Resume the lanes whose time has come."""
+        while (wake := self.next_wake()) is not None and wake <= now:
+            self.resume(heappop(self._timers)[2])
+
+    def resume(self, lane_id: Hashable) -> None:
+        """End a lane's pause now."""
+        lane = self._lanes[lane_id]
+        lane.paused_until = None
+        self._review(lane)
+
+    # Questions
+
+    @property
+    def lanes(self) -> Mapping[Hashable, Lane[Consumer, AnyTicket]]:
+        """The lanes that have unfinished messages. For reading only."""
+        return self._lanes
+
+    def holder_of(self, ticket: AnyTicket) -> Consumer | None:
+        """The consumer at which this very message is in flight."""
+        lane = self._lanes.get(ticket.lane)
+        if lane is None or lane.holder is None or ticket.arrival not in lane.holder.in_flight:
+            return None
+        return lane.holder.consumer
+
+    def in_flight_at(self, consumer: Consumer) -> Mapping[int, AnyTicket]:
+        """A consumer's messages in flight, by arrival. For reading only."""
+        return self._seats[consumer].in_flight
+
+    @property
+    def has_free_consumer(self) -> bool:
+        return bool(self._free)
+
+    # The ordering rule
+
+    def _ready_queue(
+        self, lane: Lane[Consumer, AnyTicket], head: AnyTicket
+    ) -> TicketQueue[AnyTicket] | None:
+        """Where the lane's head belongs, or None if it may not go out."""
+        if lane.paused_until is not None or lane.in_flight >= self._in_flight_per_key:
+            return None
+        if self._selector is not None and head.key is not None:
+            owner = self._selector.select(head.key)
+            if owner is None:
+                return None
+            seat = self._seats[owner]
+            if self._is_draining(lane, seat):
+                return None
+        elif lane.holder is not None:
+            seat = lane.holder
+        else:
+            return self._ready_for_anyone
+        if seat in self._free:
+            self._due[seat] = None
+        return seat.ready
+
+    @staticmethod
+    def _is_draining(lane: Lane[Consumer, AnyTicket], owner: Seat[Consumer, AnyTicket]) -> bool:
+        return lane.holder is not None and lane.holder is not owner
+
+    def _review(self, lane: Lane[Consumer, AnyTicket]) -> None:
+        """Move the lane's head to where the rule now wants it."""
+        head = lane.head
+        if head is None:
+            return
+        if head.place is not None:
+            self._unready(lane)
+        queue = self._ready_queue(lane, head)
+        if queue is not None:
+            queue.push(head)
+
+    def _review_slots(self, moved: Mapping[Consumer, Iterable[Range]]) -> None:
+        if not self._lanes_by_slot:
+            return
+        for ranges in moved.values():
+            for span in ranges:
+                for slot in self._lanes_by_slot.keys() & range(span.start, span.end + 1):
+                    for lane_id in self._lanes_by_slot[slot]:
+                        self._review(self._lanes[lane_id])
+
+    def _review_or_forget(self, lane: Lane[Consumer, AnyTicket], ticket: AnyTicket) -> None:
+        if lane.head is not None:
+            self._review(lane)
+        elif not lane.in_flight:
+            del self._lanes[ticket.lane]
+            if self._selector is not None and ticket.key is not None:
+                slot = self._selector.slot(ticket.key)
+                del self._lanes_by_slot[slot][ticket.lane]
+                if not self._lanes_by_slot[slot]:
+                    del self._lanes_by_slot[slot]
+
+    def _unready(self, lane: Lane[Consumer, AnyTicket]) -> None:
+        if lane.head is not None and lane.head.place is not None:
+            self._ready_queues[lane.head.place].remove(lane.head)
+
+    # Bookkeeping
+
+    def _offer(self, seat: Seat[Consumer, AnyTicket]) -> None:
+        if seat.permits > 0 and not seat.retired:
+            self._free[seat] = None
+            if seat.ready.count:
+                self._due[seat] = None
+        else:
+            self._free.pop(seat, None)
+            self._due.pop(seat, None)
+
+    def _launch(
+        self, lane: Lane[Consumer, AnyTicket], head: AnyTicket, seat: Seat[Consumer, AnyTicket]
+    ) -> None:
+        seat.in_flight[head.arrival] = head
+        lane.holder = seat
+        lane.in_flight += 1
+        lane.drop_head()
+        if lane.in_flight < self._in_flight_per_key:
+            self._review(lane)
+
+    def _land(self, lane: Lane[Consumer, AnyTicket], ticket: AnyTicket) -> bool:
+        """Take a message out of flight, and say whether its outcome counts."""
+        assert lane.holder is not None, "the message is not in flight"
+        del lane.holder.in_flight[ticket.arrival]
+        lane.in_flight -= 1
+        if not lane.in_flight:
+            lane.holder = None
+        if ticket.arrival in self._withdrawn:
+            self._withdrawn.remove(ticket.arrival)
+            return False
+        return True
+
+    def _pause(self, lane: Lane[Consumer, AnyTicket], ticket: AnyTicket, until: float) -> None:
+        if lane.paused_until is not None and lane.paused_until >= until:
+            return
+        lane.paused_until = until
+        if until == math.inf:
+            return
+        heappush(self._timers, (until, ticket.arrival, ticket.lane))
+        if len(self._timers) > 2 * len(self._lanes) + 16:
+            self._timers = list({t[2]: t for t in self._timers if self._is_live(t)}.values())
+            heapify(self._timers)
+
+    def _is_live(self, timer: tuple[float, int, Hashable]) -> bool:
+        lane = self._lanes.get(timer[2])
+        return lane is not None and lane.paused_until == timer[0]
