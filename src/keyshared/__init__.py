@@ -1,0 +1,23 @@
+"""Process a stream in parallel while each key stays in order."""
+
+from keyshared.dispatch.retry import Retry
+from keyshared.pool.backlog import Stats
+from keyshared.pool.errors import HandlerError, RetryAfter, Skip
+from keyshared.pool.message import Message
+from keyshared.pool.pool import Pool
+from keyshared.selection import HashRing, Impact, Range, Selector, Snapshot
+
+__all__ = [
+    "HandlerError",
+    "HashRing",
+    "Impact",
+    "Message",
+    "Pool",
+    "Range",
+    "Retry",
+    "RetryAfter",
+    "Selector",
+    "Skip",
+    "Snapshot",
+    "Stats",
+]

@@ -1,0 +1,38 @@
+"""What a handler raises to steer the pool, and what the pool raises when it gives up."""
+
+from typing import Any
+
+from keyshared._checks import check_number
+from keyshared.pool.message import Message
+
+
+class RetryAfter(Exception):
+    """Try this message again in `seconds`. The worker is freed, and no attempt is spent."""
+
+    def __init__(self, seconds: float) -> None:
+        check_number("seconds", seconds, least=float("-inf"))
+        super().__init__(seconds)
+        self.seconds = max(seconds, 0)  # A deadline that has just passed means now.
+
+
+class Skip(Exception):
+    """Dead-letter this message at once, and go on with its key."""
+
+
+class HandlerError(Exception):
+    """The pool stopped because `message` failed. The handler's own error is the `__cause__`."""
+
+    def __init__(self, text: str, message: Message) -> None:
+        super().__init__(text)
+        self.message = message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.message)
+
+
+def describe_failure(message: Message, error: BaseException) -> str:
+    attempts = "1 attempt" if message.attempt == 1 else f"{message.attempt} attempts"
+    return (
+        f"the message at position {message.position} (key {message.key!r}) "
+        f"failed after {attempts}: {error!r}"
+    )
