@@ -117,8 +117,8 @@ typedef struct {
     PyObject_HEAD
     PyObject *members; /* dict: consumer -> owner index */
     PyObject *owners;  /* tuple: owner index -> consumer or None */
-    uint32_t first_slot;
-    uint32_t size;
+    unsigned int first_slot;
+    unsigned int size;
     OwnerIndex *cells; /* For slots 0 to size, ends included. Each is a valid index of owners. */
 } Table;
 
@@ -242,75 +242,112 @@ Table_patched(PyObject *self, PyObject *args)
     return (PyObject *)table;
 }
 
-/* Returns the first slot from `slot` on where the two tables differ, or one past the last. */
+/* Returns the first slot from `slot` on where two tables differ, or one past `last`. */
 static inline uint32_t
-next_difference(const Table *table, const Table *other, uint32_t slot)
+next_difference(const OwnerIndex *ours, const OwnerIndex *theirs, uint32_t slot, uint32_t last)
 {
     enum { STRIDE = 16 }; /* Most cells are equal after a change, so take several at a time. */
-    const OwnerIndex *ours = table->cells, *theirs = other->cells;
-    while (slot + STRIDE <= table->size &&
+    while (slot + STRIDE <= last &&
            memcmp(ours + slot, theirs + slot, STRIDE * sizeof(OwnerIndex)) == 0) {
         slot += STRIDE;
     }
-    while (slot <= table->size && ours[slot] == theirs[slot]) {
+    while (slot <= last && ours[slot] == theirs[slot]) {
         slot++;
     }
     return slot;
 }
 
-/* ranges.setdefault(index, []).append(make_range(start, end)) */
-static int
-append_range(PyObject *ranges, OwnerIndex index, PyObject *make_range, uint32_t start, uint32_t end)
+static PyObject *
+new_range(PyObject *make_range, uint32_t start, uint32_t end)
 {
-    int status = -1;
-    PyObject *key = NULL, *empty = NULL, *ends[2] = {NULL, NULL}, *range = NULL, *list;
-    if ((key = PyLong_FromLong(index)) && (empty = PyList_New(0)) &&
-        (ends[0] = PyLong_FromLong(start)) && (ends[1] = PyLong_FromLong(end)) &&
-        (range = PyObject_Vectorcall(make_range, ends, 2, NULL)) &&
-        (list = PyDict_SetDefault(ranges, key, empty))) {
-        status = PyList_Append(list, range);
-    }
-    Py_XDECREF(key);
-    Py_XDECREF(empty);
+    PyObject *ends[2] = {PyLong_FromLong(start), NULL};
+    ends[1] = ends[0] == NULL ? NULL : PyLong_FromLong(end);
+    PyObject *range = ends[1] == NULL ? NULL : PyObject_Vectorcall(make_range, ends, 2, NULL);
     Py_XDECREF(ends[0]);
     Py_XDECREF(ends[1]);
-    Py_XDECREF(range);
-    return status;
+    return range;
+}
+
+/* One side of a diff, while it is collected in slot order. */
+typedef struct {
+    PyObject *make_range;
+    PyObject *ranges; /* dict: owner index -> list of ranges */
+    /* The latest entry: its owner, that owner's list (borrowed from `ranges`), and its ends. */
+    OwnerIndex index;
+    PyObject *list;
+    uint32_t start, end;
+} Report;
+
+/* Adds `range`, which is from `start` to `end`, merging it with one that it touches. */
+static int
+report_add(Report *report, OwnerIndex index, PyObject *range, uint32_t start, uint32_t end)
+{
+    if (index == NOBODY) {
+        return 0;
+    }
+    if (index != report->index) {
+        PyObject *key = PyLong_FromLong(index), *empty = key == NULL ? NULL : PyList_New(0);
+        report->list = empty == NULL ? NULL : PyDict_SetDefault(report->ranges, key, empty);
+        Py_XDECREF(key);
+        Py_XDECREF(empty);
+        if (report->list == NULL) {
+            return -1;
+        }
+    }
+    else if (start == report->end + 1) {
+        report->end = end;
+        PyObject *merged = new_range(report->make_range, report->start, end);
+        Py_ssize_t latest = PyList_GET_SIZE(report->list) - 1;
+        return merged == NULL ? -1 : PyList_SetItem(report->list, latest, merged);
+    }
+    report->index = index;
+    report->start = start;
+    report->end = end;
+    return PyList_Append(report->list, range);
+}
+
+static int
+report_moves(const Table *before, const Table *after, Report *lost, Report *gained)
+{
+    const OwnerIndex *old = before->cells, *new = after->cells;
+    uint32_t last = before->size, start, end;
+    for (start = 0; (start = next_difference(old, new, start, last)) <= last; start = end + 1) {
+        end = start;
+        while (end < last && old[end + 1] == old[start] && new[end + 1] == new[start]) {
+            end++;
+        }
+        /* Making ranges is most of the cost, so the two sides share them. */
+        PyObject *range = new_range(lost->make_range, start, end);
+        int failed = range == NULL || report_add(lost, old[start], range, start, end) < 0 ||
+                     report_add(gained, new[start], range, start, end) < 0;
+        Py_XDECREF(range);
+        if (failed) {
+            return -1;
+        }
+    }
+    return 0;
 }
 
 static PyObject *
-Table_ranges(PyObject *self, PyObject *args)
+Table_diff(PyObject *self, PyObject *args)
 {
-    const Table *table = (Table *)self, *other = NULL;
-    PyObject *make_range, *given;
-    if (!PyArg_ParseTuple(args, "OO:ranges", &make_range, &given)) {
+    Table *before = (Table *)self, *after;
+    PyObject *make_range;
+    if (!PyArg_ParseTuple(args, "O!O:diff", &TableType, &after, &make_range)) {
         return NULL;
     }
-    if (given != Py_None) {
-        if (!Py_IS_TYPE(given, &TableType) || ((Table *)given)->size != table->size) {
-            return PyErr_Format(PyExc_ValueError, "only tables of one size can be compared");
-        }
-        other = (Table *)given;
+    if (after->size != before->size) {
+        return PyErr_Format(PyExc_ValueError, "only tables of one size can be compared");
     }
-
-    PyObject *ranges = PyDict_New();
-    uint32_t slot = 0;
-    while (ranges != NULL) {
-        uint32_t start = other == NULL ? slot : next_difference(table, other, slot);
-        if (start > table->size) {
-            break;
-        }
-        OwnerIndex index = table->cells[start];
-        slot = start + 1;
-        while (slot <= table->size && table->cells[slot] == index &&
-               (other == NULL || other->cells[slot] != index)) {
-            slot++;
-        }
-        if (index != NOBODY && append_range(ranges, index, make_range, start, slot - 1) < 0) {
-            Py_CLEAR(ranges);
-        }
+    Report lost = {.make_range = make_range}, gained = lost;
+    PyObject *both = NULL;
+    if ((lost.ranges = PyDict_New()) != NULL && (gained.ranges = PyDict_New()) != NULL &&
+        report_moves(before, after, &lost, &gained) == 0) {
+        both = PyTuple_Pack(2, lost.ranges, gained.ranges);
     }
-    return ranges;
+    Py_XDECREF(lost.ranges);
+    Py_XDECREF(gained.ranges);
+    return both;
 }
 
 /* Returns the key's slot, or -1 with an exception set. */
@@ -356,6 +393,8 @@ owner_at(const Table *table, int32_t slot)
 static PyMemberDef Table_members[] = {
     {"members", T_OBJECT_EX, offsetof(Table, members), READONLY, NULL},
     {"owners", T_OBJECT_EX, offsetof(Table, owners), READONLY, NULL},
+    {"first_slot", T_UINT, offsetof(Table, first_slot), READONLY, NULL},
+    {"size", T_UINT, offsetof(Table, size), READONLY, NULL},
     {0},
 };
 
@@ -363,9 +402,9 @@ static PyMethodDef Table_methods[] = {
     {"patched", Table_patched, METH_VARARGS,
      PyDoc_STR("patched($self, members, owners, runs, /)\n--\n\n"
                "Return a copy with these members, in which the runs have their new owners.")},
-    {"ranges", Table_ranges, METH_VARARGS,
-     PyDoc_STR("ranges($self, make_range, other, /)\n--\n\n"
-               "Return the slots that each owner index has here, and not in the other table.")},
+    {"diff", Table_diff, METH_VARARGS,
+     PyDoc_STR("diff($self, after, make_range, /)\n--\n\n"
+               "Return the ranges that each owner index lost, and those that each gained.")},
     {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
     {0},
 };

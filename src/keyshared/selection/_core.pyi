@@ -12,6 +12,10 @@ class Table(Generic[Consumer]):
     def members(self) -> Mapping[Consumer, int]: ...
     @property
     def owners(self) -> tuple[Consumer | None, ...]: ...
+    @property
+    def first_slot(self) -> int: ...
+    @property
+    def size(self) -> int: ...
     def patched(
         self,
         members: dict[Consumer, int],
@@ -19,9 +23,9 @@ class Table(Generic[Consumer]):
         runs: Iterable[Run],
         /,
     ) -> Table[Consumer]: ...
-    def ranges(
-        self, make_range: Callable[[int, int], _Range], other: Table[Consumer] | None, /
-    ) -> dict[int, list[_Range]]: ...
+    def diff(
+        self, after: Table[Consumer], make_range: Callable[[int, int], _Range], /
+    ) -> tuple[dict[int, list[_Range]], dict[int, list[_Range]]]: ...
 
 class Reader(Generic[Consumer]):
     _table: Table[Consumer]

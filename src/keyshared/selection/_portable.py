@@ -1,7 +1,7 @@
 """The portable twin of the C core: the same two types, with the same answers."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from itertools import groupby
 from operator import index as as_int
@@ -24,13 +24,13 @@ class Table(Generic[Consumer]):
     A consumer keeps its index while it is a member, so a change rewrites only the cells that move.
     """
 
-    __slots__ = ("_cells", "_first_slot", "_size", "members", "owners")
+    __slots__ = ("_cells", "first_slot", "members", "owners", "size")
 
     def __init__(self, first_slot: int, size: int, /) -> None:
         self.members: Mapping[Consumer, int] = {}
         self.owners: tuple[Consumer | None, ...] = (None,)
-        self._first_slot = first_slot
-        self._size = size
+        self.first_slot = first_slot
+        self.size = size
         self._cells = array("H", [NOBODY]) * (size + 1)
 
     def patched(
@@ -47,41 +47,33 @@ class Table(Generic[Consumer]):
         table.members, table.owners, table._cells = members, owners, self._cells[:]
         for run in runs:
             start, end, index = run
-            if not (0 <= start <= end <= self._size and 0 <= index < len(owners)):
+            if not (0 <= start <= end <= self.size and 0 <= index < len(owners)):
                 raise ValueError(f"the run {run} does not fit the table")
             table._cells[start : end + 1] = array("H", [index]) * (end + 1 - start)
         return table
 
-    def ranges(
-        self, make_range: Callable[[int, int], _Range], other: "Table[Consumer] | None", /
-    ) -> dict[int, list[_Range]]:
-        """Return the slots that each owner index has here, and not in the other table."""
-        if other is not None and other._size != self._size:
+    def diff(
+        self, after: "Table[Consumer]", make_range: Callable[[int, int], _Range], /
+    ) -> tuple[dict[int, list[_Range]], dict[int, list[_Range]]]:
+        """Return the ranges that each owner index lost, and those that each gained."""
+        if after.size != self.size:
             raise ValueError("only tables of one size can be compared")
-        ranges: dict[int, list[_Range]] = {}
-        for slot, cells in [(0, self._cells)] if other is None else self._differences(other):
-            for index, run in groupby(cells):
-                start, slot = slot, slot + len(list(run))
-                if index != NOBODY:
-                    ranges.setdefault(index, []).append(make_range(start, slot - 1))
-        return ranges
-
-    def _differences(self, other: "Table[Consumer]") -> Iterator[tuple[int, list[int]]]:
-        """Yield each stretch that differs: its start, and its cells with the equal ones blank."""
-        cells: list[int] = []
-        for slot in range(0, len(self._cells) + _STRIDE, _STRIDE):
-            ours, theirs = self._cells[slot : slot + _STRIDE], other._cells[slot : slot + _STRIDE]
-            if ours != theirs:
-                if not cells:
-                    start = slot
-                cells += [NOBODY if a == b else a for a, b in zip(ours, theirs, strict=True)]
-            elif cells:
-                yield start, cells
-                cells = []
+        lost: list[Run] = []
+        gained: list[Run] = []
+        for slot in range(0, len(self._cells), _STRIDE):
+            old, new = self._cells[slot : slot + _STRIDE], after._cells[slot : slot + _STRIDE]
+            if old == new:
+                continue
+            for (loser, gainer), cells in groupby(zip(old, new, strict=True)):
+                start, slot = slot, slot + len(list(cells))
+                if loser != gainer:
+                    _extend(lost, start, slot - 1, loser)
+                    _extend(gained, start, slot - 1, gainer)
+        return _by_owner(lost, make_range), _by_owner(gained, make_range)
 
     def _slot_of(self, key: Key) -> int:
         key_hash = mmh3.mmh3_32_uintdigest(_key_bytes(key)) & 0x7FFFFFFF
-        return self._first_slot + key_hash % self._size or 1  # Pulsar keeps 0 for "not computed".
+        return self.first_slot + key_hash % self.size or 1  # Pulsar keeps 0 for "not computed".
 
 
 class Reader(Generic[Consumer]):
@@ -113,10 +105,25 @@ class Reader(Generic[Consumer]):
         if not _is_integer(slot):
             raise _wrong_type("a slot must be an int", slot)
         slot = as_int(slot)
-        first, last = table._first_slot, table._first_slot + table._size - 1
+        first, last = table.first_slot, table.first_slot + table.size - 1
         if not first <= slot <= last:
             raise ValueError(f"a slot must be from {first} to {last}, not {slot}")
         return table.owners[table._cells[slot]]
+
+
+def _extend(runs: list[Run], start: int, end: int, index: int) -> None:
+    """Add a run, merging it with the latest if that touches it and has the same owner."""
+    if runs and runs[-1][1:] == (start - 1, index):
+        start = runs.pop()[0]
+    runs.append((start, end, index))
+
+
+def _by_owner(runs: list[Run], make_range: Callable[[int, int], _Range]) -> dict[int, list[_Range]]:
+    ranges: dict[int, list[_Range]] = {}
+    for start, end, index in runs:
+        if index != NOBODY:
+            ranges.setdefault(index, []).append(make_range(start, end))
+    return ranges
 
 
 def _key_bytes(key: Key) -> bytes:

@@ -48,12 +48,17 @@ class Impact(Generic[Consumer]):
     gained: dict[Consumer, list[Range]]
 
 
-def owned_ranges(
-    table: Table[Consumer], *, not_in: Table[Consumer] | None = None
-) -> dict[Consumer, list[Range]]:
-    """Return the slots that each consumer owns in one table, and not in the one next to it.
+def impact_between(before: Table[Consumer], after: Table[Consumer]) -> Impact[Consumer]:
+    """Return what moved from one table to the next.
 
-    Tables are compared by owner index, so one change must not free an index and use it again.
+    They are compared by owner index, so one change must not free an index and use it again.
     """
+    lost, gained = before.diff(after, Range)
+    return Impact(_by_consumer(lost, before), _by_consumer(gained, after))
+
+
+def _by_consumer(
+    report: dict[int, list[Range]], table: Table[Consumer]
+) -> dict[Consumer, list[Range]]:
     owners = cast("tuple[Consumer, ...]", table.owners)  # An index with slots has a consumer.
-    return {owners[index]: ranges for index, ranges in table.ranges(Range, not_in).items()}
+    return {owners[index]: ranges for index, ranges in report.items()}

@@ -38,7 +38,7 @@ class HashRing(Selector[Consumer]):
         self._members: dict[int, _Member] = {}  # By owner index.
         self._names: set[tuple[bytes, int]] = set()  # Each member's name and name index.
         self._claims: dict[int, list[int]] = {}  # Point -> owner indexes, oldest first.
-        self._is_point = bytearray(int(size) + 1)  # find() gives a neighbour, with nothing to sort.
+        self._is_point = bytearray(self._table.size + 1)  # Searched for neighbours: no sorting.
 
     def add(self, consumer: Consumer, *, name: str | None = None) -> Impact[Consumer]:
         """Admit a consumer, which is any hashable but None, and return what moved to it.
@@ -51,19 +51,19 @@ class HashRing(Selector[Consumer]):
     def _claim(self, name: bytes, index: int) -> list[Run]:
         name_index = next(number for number in count() if (name, number) not in self._names)
         prefix = b"%b\0%d\0" % (name, name_index)
-        points = {self.slot(prefix + label) for label in self._point_labels}
+        points = set(map(self.slot, [prefix + label for label in self._point_labels]))
         self._names.add((name, name_index))
         self._members[index] = _Member(name, name_index, points)
 
-        won = []
+        won = {}
         for point in points:
             if point in self._claims:
                 self._claims[point].append(index)
             else:
                 self._claims[point] = [index]
                 self._is_point[point] = True
-                won.append(point)
-        return self._arcs(dict.fromkeys(won, index))
+                won[point] = index
+        return self._arcs(won)
 
     def _release(self, index: int) -> list[Run]:
         name, name_index, points = self._members.pop(index)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ._backend import Table
 from ._types import NOBODY, Consumer, Run
-from .ranges import Impact, owned_ranges
+from .ranges import Impact, impact_between
 from .snapshot import View
 
 # A cell of the table has 16 bits, and one value means that nobody owns the slot.
@@ -76,9 +76,7 @@ class Selector(View[Consumer], ABC):
     ) -> Impact[Consumer]:
         before = self._table
         self._table = after = before.patched(members, tuple(owners), runs)
-        return Impact(
-            lost=owned_ranges(before, not_in=after), gained=owned_ranges(after, not_in=before)
-        )
+        return impact_between(before, after)
 
 
 def checked_count(option: str, value: int, most: int) -> int:

@@ -4,7 +4,7 @@ from typing import final
 
 from ._backend import Reader, Table
 from ._types import Consumer
-from .ranges import Range, owned_ranges
+from .ranges import Range, impact_between
 
 
 class View(Reader[Consumer]):
@@ -14,7 +14,8 @@ class View(Reader[Consumer]):
 
     def ranges(self) -> dict[Consumer, list[Range]]:
         """Return each consumer's slots as ascending runs. One that owns nothing is left out."""
-        return owned_ranges(self._table)
+        table = self._table
+        return impact_between(Table(table.first_slot, table.size), table).gained
 
     def snapshot(self) -> "Snapshot[Consumer]":
         """Return the table as it is now, which no later change affects. Nothing is copied."""

@@ -1,0 +1,76 @@
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+KEYS = [f"order-{number}" for number in range(200)]
+
+
+@pytest.fixture(autouse=True)
+def _switch_threads_often():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
+def test_readers_racing_a_writer_see_only_whole_tables(selection):
+    ring = selection.HashRing(points=20, size=1000)
+    ring.add("a")
+    ring.add("b")
+    views = [ring.snapshot()]
+    ring.add("visitor")
+    views.append(ring.snapshot())
+    tables = [view.select_many(KEYS) for view in views]
+    reports = [view.ranges() for view in views]
+    done = threading.Event()
+
+    def read():
+        # Goes on until it has seen many changes, so the race is certain to have happened.
+        changes, latest = 0, None
+        while changes < 100 and not done.is_set():
+            owners = ring.select_many(KEYS)
+            assert owners in tables
+            assert ring.ranges() in reports
+            for key, *either in zip(KEYS, *tables, strict=True):
+                assert ring.select(key) in either
+            view = ring.snapshot()
+            assert view.select_many(KEYS) == tables["visitor" in view]
+            changes, latest = changes + (owners != latest), owners
+
+    with ThreadPoolExecutor() as threads:
+        readers = [threads.submit(read) for _ in range(3)]
+        try:
+            while not all(reader.done() for reader in readers):
+                ring.remove("visitor")
+                assert ring.select_many(KEYS) == tables[0]
+                ring.add("visitor")
+                assert ring.select_many(KEYS) == tables[1]
+        finally:
+            done.set()
+        for reader in readers:
+            reader.result()
+
+
+def test_racing_writers_lose_no_change(selection):
+    ring = selection.HashRing(points=5, size=64)
+    ring.add("resident")
+
+    def come_and_go(consumer):
+        for _ in range(200):
+            assert set(ring.add(consumer, name="namesake").gained) <= {consumer}
+            assert consumer in ring
+            assert set(ring.remove(consumer).lost) <= {consumer}
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(come_and_go, range(4)))
+    assert (len(ring), ring.ranges()) == (1, {"resident": [selection.Range(1, 64)]})
+
+
+def test_lookups_do_not_wait_for_a_writer(selection):
+    ring = selection.HashRing()
+    ring.add("a")
+    with ThreadPoolExecutor() as threads, ring._lock:
+        lookups = threads.submit(lambda: (ring.select("key"), len(ring), ring.snapshot().consumers))
+        assert lookups.result(timeout=30) == ("a", 1, ("a",))
