@@ -1,0 +1,149 @@
+import asyncio
+import os
+import signal
+import threading
+
+import pytest
+
+from keyshared import Pool, Retry, Stats
+from tests.pool.support import Log, pause, round_robin, running, until, wait_until
+
+
+def test_stop_lets_running_calls_end_and_starts_no_more(handler_from):
+    source, started, stopped = Log(round_robin(3, 5)), [], threading.Event()
+
+    async def handle(message):
+        started.append(message.position)
+        await until(stopped.is_set)
+        if message.position == 2:
+            raise OSError
+
+    pool = Pool(handler_from(handle), retry=Retry(delay=0))
+    with running(pool, source) as run:
+        wait_until(lambda: len(started) == 3)
+        stats = pool.stats()
+        assert (stats.in_flight, stats.waiting) == (3, 12)
+        pool.stop()
+        stopped.set()
+        stats = run.result()
+    assert sorted(started) == [0, 1, 2]
+    assert (stats.finished, stats.in_flight, stats.waiting) == (2, 0, 13)
+    assert source.saved_as_finished == [0, 1]
+
+
+def test_a_call_that_outlasts_the_grace_stays_open(handler_from):
+    source, release, results = Log([("stuck", 0), ("quick", 0)]), threading.Event(), []
+
+    async def handle(message):
+        if message.key == "stuck":
+            await until(release.is_set)
+
+    pool = Pool(handler_from(handle), on_result=lambda message, _: results.append(message.key))
+    with running(pool, source) as run:
+        wait_until(lambda: results)
+        pool.stop()
+        pool.stop(grace=0.01)
+        assert run.result().in_flight == 1
+    release.set()
+    assert source.saved_as_finished == [1]
+    assert results == ["quick"]
+
+
+def test_a_stop_before_the_first_run_is_not_lost_and_a_late_one_does_not_linger():
+    pool = Pool(lambda message: None)
+    pool.stop()
+    assert pool.run(round_robin(2, 2)) == Stats()
+    pool.stop()
+    assert pool.run(round_robin(2, 2)) == Stats(finished=4)
+
+
+def test_stop_and_stats_work_in_a_signal_handler(handler_from):
+    seen = []
+
+    def on_signal(*_):
+        seen.append(pool.stats())
+        pool.stop()
+
+    async def handle(message):
+        os.kill(os.getpid(), signal.SIGUSR1)
+        await until(lambda: seen)
+
+    pool = Pool(handler_from(handle))
+    previous = signal.signal(signal.SIGUSR1, on_signal)
+    try:
+        assert pool.run([("k", 0), ("k", 1)]).finished == 1
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert seen[0].in_flight == 1
+
+
+@pytest.mark.parametrize("in_a_notebook", [False, True])
+def test_an_interrupt_saves_the_cursor_and_propagates(handler_from, in_a_notebook):
+    source, release = Log([("k", n) for n in range(5)]), threading.Event()
+
+    async def handle(message):
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if message.value == 3:
+            await pause(0.05)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            await until(release.is_set)
+
+    async def cell():
+        pool.run(source)
+
+    pool, loop = Pool(handler_from(handle)), asyncio.new_event_loop()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            loop.run_until_complete(cell()) if in_a_notebook else pool.run(source)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        release.set()
+        loop.close()
+    assert source.saved_as_finished == [0, 1, 2]
+    assert not source.is_open
+
+
+def test_cancellation_saves_the_cursor_and_leaves_no_task(handler_from):
+    source, release = Log([("k", n) for n in range(5)]), threading.Event()
+
+    async def handle(message):
+        if message.value == 3:
+            await until(release.is_set)
+
+    async def main():
+        pool = Pool(handler_from(handle))
+        task = asyncio.create_task(pool.run_async(source))
+        await until(lambda: pool.stats().finished == 3)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    asyncio.run(main())
+    release.set()
+    assert source.saved_as_finished == [0, 1, 2]
+
+
+def test_run_works_where_a_loop_is_already_running():
+    async def cell():
+        return Pool(lambda message: None).run(round_robin(3, 3))
+
+    assert asyncio.run(cell()) == Stats(finished=9)
+
+
+def test_no_thread_outlives_a_run():
+    before = set(threading.enumerate())
+    Pool(lambda message: None).run(iter(round_robin(3, 3)))
+    wait_until(lambda: set(threading.enumerate()) <= before)
+    assert set(threading.enumerate()) <= before
+
+
+def test_a_pool_runs_one_source_at_a_time():
+    release = threading.Event()
+    pool = Pool(lambda message: release.wait())
+    with running(pool, [("k", 0)]):
+        wait_until(lambda: pool.stats().in_flight)
+        with pytest.raises(RuntimeError, match="already running"):
+            pool.run([])
+        release.set()
