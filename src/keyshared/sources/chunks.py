@@ -43,6 +43,9 @@ class Input:
         self.share_read = 0.0
         self._closed = closed
 
+    def another_pass(self) -> "Input":
+        return Input(self.path, self._closed)
+
     def is_pipe(self) -> bool:
         if self.path == STDIN:
             return True

@@ -17,6 +17,9 @@ from keyshared.sources.errors import SourceError
 from keyshared.sources.formats import FORMATS, read_messages
 from keyshared.sources.keys import KeySpec
 
+# A message, and with a checkpoint the fingerprint of the file up to it.
+_Row = tuple[Message, Fingerprint | None]
+
 
 class FileSource(Source):
     """The rows of a CSV, TSV or JSON Lines file: plain, .gz or a one-file .zip.
@@ -58,8 +61,8 @@ class FileSource(Source):
         self._is_pipe = self._path == STDIN
         self._checkpoint: Checkpoint | None = None
         self._cursor = Cursor()
-        self._read_so_far = Fingerprint()
-        self._reader: BackgroundReader[tuple[Message, Fingerprint]] | None = None
+        self._fingerprint: Fingerprint | None = None
+        self._reader: BackgroundReader[_Row] | None = None
 
     async def open(self) -> None:
         if self._reader is not None or self._checkpoint is not None:
@@ -67,19 +70,17 @@ class FileSource(Source):
         self._closed = threading.Event()
         self._input = Input(self._path, self._closed)
         self._is_pipe = self._input.is_pipe()
-        self._cursor = Cursor()
-        self._read_so_far = Fingerprint()
+        self._fingerprint = None
         if self._checkpoint_path is None:
             self._reader = BackgroundReader(self._all_rows(self._input))
             return
         if self._is_pipe:
             raise SourceError(
-                f"a checkpoint needs a file that can be read again, not {self._input.name}"
-                + ("" if self._path == STDIN else ", which is a pipe")
+                f"a checkpoint needs a file that can be read again, and {self._input.name} cannot"
             )
         self._checkpoint = Checkpoint(self._checkpoint_path)
         try:
-            await self._restore(self._checkpoint)
+            await self._resume(self._checkpoint)
         except BaseException:
             await self.close()
             raise
@@ -89,7 +90,7 @@ class FileSource(Source):
         rows = await self._reader.read(limit)
         if rows and self._checkpoint is not None:
             # First, so that the fingerprint covers the cursor even after a KeyboardInterrupt.
-            self._read_so_far = rows[-1][1]
+            self._fingerprint = rows[-1][1]
             return [message for message, _ in rows if self._cursor.admit(message.position)]
         return [message for message, _ in rows]
 
@@ -97,9 +98,10 @@ class FileSource(Source):
         self._cursor.finish(message.position)
 
     def prepare_commit(self) -> Commit | None:
-        if self._checkpoint is None or self._cursor.end == 0:
+        # Until a row has come, this run may yet be refused, and must leave the checkpoint alone.
+        if self._checkpoint is None or self._fingerprint is None:
             return None
-        state = State(self._key_name, self._read_so_far, self._cursor.to_bytes())
+        state = State(self._key_name, self._fingerprint, self._cursor.to_bytes())
         return functools.partial(self._checkpoint.save, state)
 
     async def close(self) -> None:
@@ -115,34 +117,32 @@ class FileSource(Source):
         """The share of the input read so far, or None for a pipe. Any thread may ask."""
         return None if self._is_pipe else self._input.share_read
 
-    async def _restore(self, checkpoint: Checkpoint) -> None:
-        if state := await checkpoint.open():
-            if state.key and self._key_name and state.key != self._key_name:
-                raise checkpoint.refusal(f"was made with the key {state.key!r}, not {self._key!r}")
-            self._cursor = Cursor.from_bytes(state.cursor)
-            self._read_so_far = state.read
-        saved = self._read_so_far
-        checked = Input(self._path, self._closed)
-        still_open, end = self._cursor.open_positions(), self._cursor.end
-        source = self._input
+    async def _resume(self, checkpoint: Checkpoint) -> None:
+        state = await checkpoint.open() or State(None, Fingerprint(), Cursor().to_bytes())
+        if state.key and self._key_name and state.key != self._key_name:
+            raise checkpoint.refusal(f"was made with the key {state.key!r}, not {self._key!r}")
+        cursor = self._cursor = Cursor.from_bytes(state.cursor)
+        self._reader = BackgroundReader(
+            self._unfinished_rows(
+                self._input, checkpoint, state.read, cursor.open_positions(), cursor.end
+            )
+        )
 
-        def rows() -> Generator[tuple[Message, Fingerprint], None, None]:
-            if saved.rows:
-                self._verify(checked, saved, checkpoint)
-            yield from self._unfinished_rows(source, saved, still_open, end)
+    # The rest runs on the reader's thread, which may outlast its run and so is given its state.
 
-        self._reader = BackgroundReader(rows())
-
-    # The rest runs on the reader's thread.
-
-    def _all_rows(self, source: Input) -> Generator[tuple[Message, Fingerprint], None, None]:
-        unused = Fingerprint()
+    def _all_rows(self, source: Input) -> Generator[_Row, None, None]:
         with self._messages(source) as messages:
-            yield from zip(messages, itertools.repeat(unused))
+            yield from zip(messages, itertools.repeat(None))
 
     def _unfinished_rows(
-        self, source: Input, read: Fingerprint, still_open: Iterator[int], end: int
-    ) -> Iterator[tuple[Message, Fingerprint]]:
+        self,
+        source: Input,
+        checkpoint: Checkpoint,
+        read: Fingerprint,
+        still_open: Iterator[int],
+        end: int,
+    ) -> Generator[_Row, None, None]:
+        self._verify(source.another_pass(), checkpoint, read)
         next_open = next(still_open, end)
         with self._messages(source) as messages:
             for message in messages:
@@ -152,7 +152,7 @@ class FileSource(Source):
                     next_open = next(still_open, end)
                     yield message, read
 
-    def _verify(self, source: Input, saved: Fingerprint, checkpoint: Checkpoint) -> None:
+    def _verify(self, source: Input, checkpoint: Checkpoint, saved: Fingerprint) -> None:
         with self._messages(source) as messages:
             first_rows = itertools.islice(messages, saved.rows)
             found = functools.reduce(Fingerprint.including, first_rows, Fingerprint())

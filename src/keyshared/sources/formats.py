@@ -20,7 +20,7 @@ def read_messages(
     source: Input, key: KeySpec, format: str | None
 ) -> Generator[Message, None, None]:
     with contextlib.closing(source.chunks()) as chunks:
-        blocks = read_lines(chunks, source.name)
+        blocks = read_lines(chunks, source.name, is_pipe=source.is_pipe())
         blank_lines = 0
         for block in blocks:
             if first := next((line for line in block if line.strip()), None):

@@ -73,14 +73,13 @@ def column_names(header: list[str]) -> list[str]:
     uses: Counter[str] = Counter()
     names = []
     for number, cell in enumerate(given, 1):
-        name = base = cell or f"column_{number}"
-        uses[base] += 1
-        if uses[base] > 1 or not cell:
+        uses[cell] += 1
+        name = cell
+        if not cell or uses[cell] > 1:
+            name = f"{cell}_{uses[cell]}" if cell else f"column_{number}"
             while name in taken:
-                uses[base] = max(uses[base], 2)
-                name = f"{base}_{uses[base]}"
-                uses[base] += name in taken
-        taken.add(name)
+                name += "_"
+            taken.add(name)
         names.append(name)
     return names
 
@@ -123,11 +122,17 @@ def _header_with(key: str, tables: Iterable[list[_Row]]) -> _Row | None:
 
 
 def _is_prose(row: _Row, table: list[_Row]) -> bool:
-    """Whether its commas are those of a sentence, as in "Orders, March 2024"."""
-    if row is table[-1]:
-        return False
-    is_comment = row.cells[0].startswith("# ") and row.width != table[-1].width
-    return is_comment or (row.layout.spaced and not table[-1].layout.spaced and row.width < 4)
+    """Whether its commas are those of a comment or a title, as in "Orders, March 2024"."""
+    last = table[-1]
+    is_comment = row.cells[0].startswith("# ") and row.width != last.width
+    return is_comment or (row.layout.spaced and not last.layout.spaced and row.width <= 3)
+
+
+def _names_groups(row: _Row, below: _Row) -> bool:
+    """Whether it is a spreadsheet's row of merged cells, each above several column names."""
+    filled = sum(map(bool, row.cells))
+    is_sparse = bool(row.cells[0]) and filled < row.width and 2 * filled < len(row.cells)
+    return is_sparse and all(below.cells)
 
 
 def _regularity(table: list[_Row]) -> tuple[int, int]:
@@ -144,7 +149,9 @@ def _likely_header(table: list[_Row]) -> _Row:
     _, length = _regularity(table)
     if length == 1:
         return table[0]
-    rows = [row for row in table if row.width > 1 and not _is_prose(row, table)] or table
+    rows = [row for row in table if row.width > 1 and not _is_prose(row, table)] or table[:]
+    if len(rows) > 2 and _names_groups(rows[0], rows[1]):
+        del rows[0]
     widest = max(rows, key=lambda row: min(row.width, length))
     is_set_apart = widest.follows_blank and rows[0].width < widest.width
     return widest if is_set_apart else rows[0]

@@ -1,5 +1,6 @@
 """Finds a row's key."""
 
+import functools
 import math
 import operator
 import re
@@ -33,6 +34,8 @@ def find_name(wanted: str, names: Collection[str], noun: str) -> str:
     match similar_names(wanted, names):
         case [name]:
             return name
+        case [] if not names:
+            raise BadKey(f"no {noun} {wanted!r} in an empty object")
         case []:
             raise BadKey(f"no {noun} {wanted!r}; the {noun}s are {_listed(names)}")
         case several:
@@ -42,19 +45,27 @@ def find_name(wanted: str, names: Collection[str], noun: str) -> str:
 def key_reader(key: KeySpec) -> Callable[[Any], Key]:
     """Return the function that gives a row's key, or raises `BadKey`."""
     if isinstance(key, str):
-        return lambda row: _as_key(_field(row, key))
+        return functools.partial(_key_from_field, key)
+    return functools.partial(_key_from_function, key)
 
-    def call(row: Any) -> Key:
-        try:
-            value = key(row)
-        except Exception as error:
-            problem = f"the key function raised {type(error).__name__}: {error}"
-            if isinstance(error, KeyError) and isinstance(row, dict):
-                problem += f"; the row has {_listed(row)}"
-            raise BadKey(problem) from error
-        return _as_key(value)
 
-    return call
+def _key_from_function(function: Callable[[Any], Key], row: Any) -> Key:
+    try:
+        value = function(row)
+    except Exception as error:
+        problem = f"the key function raised {type(error).__name__}: {error}"
+        if isinstance(error, KeyError) and isinstance(row, dict):
+            problem += f"; the row has {_listed(row)}"
+        raise BadKey(problem) from error
+    return _as_key(value)
+
+
+def _key_from_field(path: str, row: Any) -> Key:
+    try:
+        value = _field(row, path)
+    except BadKey as error:  # Not None: a misspelt name would then drop all order in silence.
+        raise BadKey(f"{error} (each row needs {path!r}, with null for no key)") from None
+    return _as_key(value)
 
 
 def _field(row: Any, path: str) -> Any:
@@ -88,7 +99,9 @@ def _as_key(value: Any) -> Key:
 
 
 def _fold(name: str) -> str:
-    return re.sub(r"[\s_\-\u200b\ufeff]", "", unicodedata.normalize("NFKC", name)).casefold()
+    # A leading underscore is no spacing: `_id` and `id` are different fields.
+    spacing = r"[\s\u200b\ufeff]|(?<=\w)[_-](?=\w)"
+    return re.sub(spacing, "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def _listed(names: Collection[str]) -> str:

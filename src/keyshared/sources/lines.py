@@ -21,7 +21,7 @@ _WIDE_ENCODINGS = {
 }
 
 
-def read_lines(chunks: Iterator[bytes], name: str) -> Iterator[list[str]]:
+def read_lines(chunks: Iterator[bytes], name: str, *, is_pipe: bool) -> Iterator[list[str]]:
     """Yield the lines, with their ends, in blocks of as many as have arrived.
 
     A fault is raised only after the lines before it.
@@ -34,7 +34,7 @@ def read_lines(chunks: Iterator[bytes], name: str) -> Iterator[list[str]]:
     count = 0
     block: list[str] = []
     try:
-        for lines in _split(_to_utf8(chunks, wide) if wide else chunks, limit):
+        for lines in _split(_to_utf8(chunks, wide) if wide else chunks, limit, is_pipe):
             if count == 0 and b"\0" in lines[0]:
                 raise SourceError(f"{name} is not a text file: expected CSV, TSV or JSON Lines")
             for line in lines:
@@ -85,7 +85,7 @@ def _to_utf8(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     decoder.decode(b"", final=True)
 
 
-def _split(chunks: Iterable[bytes], limit: int) -> Iterator[list[bytes]]:
+def _split(chunks: Iterable[bytes], limit: int, is_pipe: bool) -> Iterator[list[bytes]]:
     unfinished = bytearray()
     seen_lf = False
     returns = 0
@@ -97,9 +97,9 @@ def _split(chunks: Iterable[bytes], limit: int) -> Iterator[list[bytes]]:
             raise _LineTooLong
         if not (seen_lf := seen_lf or b"\n" in chunk):
             returns += chunk.count(b"\r")
-        # A last CR may be half of a CRLF, unless lines have been seen to end in CR alone.
-        ends = b"\n" if seen_lf or returns < 2 else b"\r"
-        rest = b"" if chunk.endswith(ends) else lines.pop()
+        # A last CR may be half of a CRLF, but a pipe whose lines end in CR alone must not wait.
+        end = b"\r" if is_pipe and not seen_lf and returns > 1 else b"\n"
+        rest = b"" if chunk.endswith(end) else lines.pop()
         if lines:
             lines[0] = bytes(unfinished + lines[0])
             unfinished.clear()
