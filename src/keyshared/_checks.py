@@ -4,12 +4,13 @@ import math
 from numbers import Integral, Real
 
 
-def check_count(name: str, value: object, *, most: float = math.inf) -> None:
+def check_count(name: str, value: object, *, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     if not 1 <= int(value) <= most:
-        allowed = "at least 1" if most == math.inf else f"between 1 and {most:,}"
+        allowed = "at least 1" if most == math.inf else f"from 1 to {most:,}"
         raise ValueError(f"{name} must be {allowed}, not {value}")
+    return int(value)
 
 
 def check_number(name: str, value: object, *, least: float = 0, above: bool = False) -> None:

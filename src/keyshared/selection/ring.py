@@ -9,9 +9,11 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
+from keyshared._checks import check_count
+
 from ._types import NOBODY, Consumer, Run
 from .ranges import Impact
-from .selector import Selector, checked_count, encoded_name
+from .selector import Selector, encoded_name
 
 POINTS_MAX = 100_000
 
@@ -33,7 +35,7 @@ class HashRing(Selector[Consumer]):
 
     def __init__(self, *, points: int = 100, size: int = 65535) -> None:
         super().__init__(first_slot=1, size=size)
-        points = checked_count("points", points, POINTS_MAX)
+        points = check_count("points", points, most=POINTS_MAX)
         self._point_labels = [b"%d" % number for number in range(points)]
         self._members: dict[int, _Member] = {}  # By owner index.
         self._names: set[tuple[bytes, int]] = set()  # Each member's name and name index.

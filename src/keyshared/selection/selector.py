@@ -1,11 +1,12 @@
 """The write path that every selector shares: membership, the lock, and publishing."""
 
-import operator
 import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
+
+from keyshared._checks import check_count
 
 from ._backend import Table
 from ._types import NOBODY, Consumer, Run
@@ -31,7 +32,7 @@ class Selector(View[Consumer], ABC):
 
     def __init__(self, *, first_slot: int, size: int) -> None:
         self._lock = threading.Lock()
-        self._table = Table(first_slot, checked_count("size", size, SIZE_MAX))
+        self._table = Table(first_slot, check_count("size", size, most=SIZE_MAX))
 
     @abstractmethod
     def add(self, consumer: Consumer, *args: Any, **options: Any) -> Impact[Consumer]:
@@ -77,16 +78,6 @@ class Selector(View[Consumer], ABC):
         before = self._table
         self._table = after = before.patched(members, tuple(owners), runs)
         return impact_between(before, after)
-
-
-def checked_count(option: str, value: int, most: int) -> int:
-    """Return the value of an option that must be a whole number from 1 to `most`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{option} must be an int, not {type(value).__name__}")
-    count = operator.index(value)
-    if not 1 <= count <= most:
-        raise ValueError(f"{option} must be from 1 to {most:,}, not {count}")
-    return count
 
 
 def encoded_name(consumer: object, name: str | None) -> bytes:
