@@ -1,0 +1,54 @@
+"""Says in one line what failed, for which message, and where in the user's code."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+
+from keyshared import Message, Skip
+from keyshared.cli.shell import ShellError
+from keyshared.cli.terminal import quote_key, shorten
+
+_ERROR_WIDTH = 1000
+_OUR_CODE = Path(__file__).parent.parent
+_INSTALLED_CODE = Path(sysconfig.get_path("purelib"))
+_STANDARD_CODE = Path(sysconfig.get_path("stdlib"))
+
+
+def name_message(message: Message) -> str:
+    key = "no key" if message.key is None else f"key {quote_key(message.key)}"
+    return f"{key} at position {message.position}"
+
+
+def describe_failure(message: Message, error: BaseException) -> str:
+    attempt = f" on attempt {message.attempt}" if message.attempt > 1 else ""
+    return f"{name_message(message)} failed{attempt}: {describe_error(error)}"
+
+
+def describe_error(error: BaseException) -> str:
+    if isinstance(error, SyntaxError) and error.filename and Path(error.filename).is_file():
+        return f"{type(error).__name__}: {error.msg} ({_near(error.filename)}:{error.lineno})"
+    text = shorten(str(error), _ERROR_WIDTH)
+    if isinstance(error, ShellError | Skip) and text:
+        return text
+    text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    frame = _users_frame(error)
+    return f"{text} ({_near(frame.filename)}:{frame.lineno} in {frame.name})" if frame else text
+
+
+def _users_frame(error: BaseException) -> traceback.FrameSummary | None:
+    """The innermost frame of the user's own code, or else where an installed handler begins."""
+    installed = None
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if frame.filename.startswith("<") or path.is_relative_to(_OUR_CODE):
+            continue
+        if path.is_relative_to(_INSTALLED_CODE) or "site-packages" in path.parts:
+            installed = frame
+        elif not path.is_relative_to(_STANDARD_CODE):
+            return frame
+    return installed
+
+
+def _near(filename: str) -> Path:
+    path = Path(filename)
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

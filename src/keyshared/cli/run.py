@@ -1,0 +1,136 @@
+"""`keyshared run`: its flags, and the checks that need nothing opened."""
+
+import math
+import os
+import stat
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from keyshared.cli.status import CommandError
+
+WORKERS_LIMIT = 10_000
+
+
+def run(
+    source: Annotated[
+        str,
+        Argument(
+            metavar="SOURCE",
+            help="A CSV, TSV or JSON Lines file, also as .gz or .zip; - for standard input.",
+        ),
+    ],
+    key: Annotated[
+        str | None,
+        Option(metavar="FIELD", help="The column or dotted JSON field whose rows stay in order."),
+    ] = None,
+    handler: Annotated[
+        str | None,
+        Option(metavar="MODULE:FUNCTION", help="A Python function to call with each message."),
+    ] = None,
+    command: Annotated[
+        str | None,
+        Option(
+            "--exec",
+            metavar="COMMAND",
+            help="A shell command to run for each row. It gets the row as JSON on standard "
+            "input, and the key in $KEYSHARED_KEY.",
+        ),
+    ] = None,
+    workers: Annotated[int, Option(metavar="N", help="The most calls at once.")] = 64,
+    pin: Annotated[Literal["ring"] | None, Option(help="Keep each key on one worker.")] = None,
+    attempts: Annotated[int, Option(metavar="N", help="Calls before a message has failed.")] = 5,
+    timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Fail a call that takes longer.")
+    ] = None,
+    on_failure: Annotated[
+        Literal["stop", "hold", "skip"] | None,
+        Option(
+            help="When a message has failed: stop the run, hold its key, or skip it. "
+            "The default is stop, or skip with --dead-letter."
+        ),
+    ] = None,
+    dead_letter: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Add skipped rows to this file. It can be a SOURCE later."),
+    ] = None,
+    checkpoint: Annotated[
+        str | None, Option(metavar="FILE", help="Save progress here, and resume from it.")
+    ] = None,
+    file_format: Annotated[
+        str | None,
+        Option("--format", metavar="FORMAT", help="csv, tsv or jsonl, if SOURCE does not show it."),
+    ] = None,
+) -> None:
+    """Handle a file's rows in parallel, and in order for each key.
+
+    Each result is a JSON line on standard output. Progress and the report go to standard error.
+
+    Exit status: 0 all finished, 1 some message failed or is held, 2 bad usage or input,
+    130 interrupted.
+    """
+    if key is None:
+        raise CommandError("give --key FIELD, the column or field whose rows must stay in order")
+    if (handler is None) == (command is None):
+        raise CommandError("give exactly one of --handler module:function and --exec 'COMMAND'")
+    if command is not None and not command.strip():
+        raise CommandError("--exec needs a command, but it is empty")
+    if not 1 <= workers <= WORKERS_LIMIT:
+        raise CommandError(f"--workers must be from 1 to {WORKERS_LIMIT:,}, not {workers}")
+    if attempts < 1:
+        raise CommandError(f"--attempts must be 1 or more, not {attempts}")
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise CommandError(f"--timeout must be a number of seconds above 0, not {timeout:g}")
+    _check_files(source, {"--dead-letter": dead_letter, "--checkpoint": checkpoint})
+
+    from keyshared.cli.job import Job, run_job
+
+    job = Job(
+        source=source,
+        key=key,
+        file_format=file_format and file_format.lower(),
+        checkpoint=checkpoint,
+        handler=handler,
+        command=command,
+        workers=workers,
+        pinned=pin == "ring",
+        attempts=attempts,
+        timeout=timeout,
+        on_failure=on_failure or ("skip" if dead_letter else "stop"),
+        dead_letter=dead_letter,
+    )
+    raise typer.Exit(run_job(job))
+
+
+def _check_files(source: str, outputs: dict[str, str | None]) -> None:
+    """Refuse to write one file in two roles, or to write the one that is being read."""
+    try:
+        os.fstat(1)
+    except OSError:
+        raise CommandError("standard output is closed; to drop results use >/dev/null") from None
+    files: dict[str, str | int] = {
+        "the input": 0 if source == "-" else source,
+        "standard output": 1,
+    }
+    for flag, path in outputs.items():
+        if path in ("", "-"):
+            raise CommandError(f"{flag} needs the name of a file, not {path!r}")
+        if path is not None:
+            files[flag] = path
+
+    roles: dict[object, str] = {}
+    for role, file in files.items():
+        identity = _identity(file)
+        if identity is not None and roles.setdefault(identity, role) != role:
+            name = file if isinstance(file, str) else source
+            raise CommandError(f"{role} and {roles[identity]} are the same file: {name}")
+
+
+def _identity(file: str | int) -> object:
+    """A value that all names of one regular file share; `None` for a pipe or a device."""
+    try:
+        found = os.stat(file)  # noqa: PTH116  # It may be a descriptor.
+    except OSError:
+        return os.path.realpath(file) if isinstance(file, str) else None
+    return (found.st_dev, found.st_ino) if stat.S_ISREG(found.st_mode) else None

@@ -1,0 +1,102 @@
+"""Standard error: lines in which users' text stays text, above an optional status line."""
+
+import contextlib
+import io
+import os
+import sys
+import threading
+from collections.abc import Iterator
+
+from typing_extensions import Buffer
+
+_STDERR = 2
+_ERASE_LINE = b"\r\x1b[K"
+_KEY_WIDTH = 60
+
+
+def printable(text: str) -> str:
+    """Spell out line breaks, escape codes and whatever else a terminal would obey or hide."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def quote_key(key: object) -> str:
+    return repr(shorten(key, _KEY_WIDTH) if isinstance(key, str) else key)
+
+
+def count_of(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def write_line(text: str) -> None:
+    # With standard error closed or full there is nobody left to tell; the exit status remains.
+    with contextlib.suppress(OSError):
+        sys.stderr.write(printable(text) + "\n")
+
+
+def say(text: str) -> None:
+    write_line(f"keyshared: {text}")
+
+
+class Screen(io.RawIOBase):
+    """Standard error, whose last line on a terminal may be a status that other output lifts."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._status_shown = False
+        self._mid_line = False
+
+    def capture_prints(self) -> None:
+        """Send all that Python code prints through here, a line at a time."""
+        sys.stdout = sys.stderr = io.TextIOWrapper(
+            self,
+            encoding=sys.stderr.encoding,
+            errors="backslashreplace",
+            line_buffering=True,
+        )
+
+    def show_status(self, line: bytes) -> None:
+        with self._lock:
+            if not self._mid_line:
+                self._emit(_ERASE_LINE + line + b"\r")
+                self._status_shown = True
+
+    def erase_status(self) -> None:
+        with self._lock:
+            if self._status_shown:
+                self._status_shown = False
+                self._emit(_ERASE_LINE)
+
+    @contextlib.contextmanager
+    def without_status(self) -> Iterator[None]:
+        with self._lock:
+            self.erase_status()
+            yield
+
+    def write(self, data: Buffer) -> int:
+        data = bytes(data)
+        if data:
+            with self.without_status():
+                self._mid_line = not data.endswith(b"\n")
+                self._emit(data)
+        return len(data)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return _STDERR
+
+    def isatty(self) -> bool:
+        return os.isatty(_STDERR)
+
+    @staticmethod
+    def _emit(data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            while data:
+                data = data[os.write(_STDERR, data) :]

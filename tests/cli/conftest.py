@@ -1,0 +1,12 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.cli.driver")
+
+from tests.cli.driver import Folder  # noqa: E402
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    # Python would take a handler rewritten within the same second for the one that it cached.
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    return Folder(tmp_path)
