@@ -20,7 +20,7 @@ lint: $(VENV)/.package $(VENV)/.group-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 # A missed target fails the whole, but only after every script has shown its figures.
 bench: $(VENV)/.package $(VENV)/.group-bench $(VENV)/.flights
