@@ -1,5 +1,6 @@
 """Checks on arguments, so that a mistake is named where it is made."""
 
+import inspect
 import math
 from numbers import Integral, Real
 
@@ -26,3 +27,5 @@ def check_number(name: str, value: object, *, least: float = 0, above: bool = Fa
 def check_callable(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
+    if inspect.isgeneratorfunction(value) or inspect.isasyncgenfunction(value):
+        raise TypeError(f"{name} must return, not yield: calling a generator runs none of it")

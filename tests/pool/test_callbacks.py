@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import pytest
 
-from keyshared import Pool, Skip
-from tests.pool.support import Log, pause, round_robin, until
+from keyshared import HandlerError, Pool, Skip
+from tests.pool.support import ONCE, Log, pause, round_robin, until
 
 
 def test_async_callbacks_run_one_at_a_time_and_before_the_keys_next_call(
@@ -99,7 +99,8 @@ def test_a_failing_callback_stops_the_pool_and_its_message_stays_open(handler_fr
     assert not source.is_open
 
 
-def test_nothing_is_saved_after_a_flush_has_failed_once(quick_commits):
+@pytest.mark.parametrize("error", [OSError, SystemExit])
+def test_nothing_is_saved_after_a_flush_has_failed_once(quick_commits, error):
     source, flushes = Log([("k", n) for n in range(100_000)]), []
 
     async def handle(message):
@@ -108,8 +109,17 @@ def test_nothing_is_saved_after_a_flush_has_failed_once(quick_commits):
     def before_commit():
         flushes.append("tried")
         if len(flushes) == 1:
-            raise OSError("the flush failed")
+            raise error("the flush failed")
 
-    with pytest.raises(OSError, match="the flush failed"):
+    with pytest.raises(error, match="the flush failed"):
         Pool(handle, before_commit=before_commit).run(source)
     assert source.saved_as_finished == []
+
+
+def test_a_failed_save_is_not_hidden_by_an_earlier_error(caplog):
+    def before_commit():
+        raise OSError("the disk is full")
+
+    with pytest.raises(HandlerError):
+        Pool(lambda message: 1 / 0, retry=ONCE, before_commit=before_commit).run([("k", 0)])
+    assert "the cursor was not saved: the disk is full" in caplog.text

@@ -185,3 +185,40 @@ def test_a_slow_callback_is_not_the_handlers_time():
 
     pool = Pool(lambda message: None, timeout=0.2, retry=ONCE, on_result=on_result)
     assert pool.run(round_robin(4, 1)) == Stats(finished=4)
+
+
+def test_plain_callbacks_do_not_time_out_healthy_tasks():
+    async def handle(message):
+        await asyncio.sleep(0.001)
+        await asyncio.sleep(0.001 * (message.position % 2))
+
+    pool = Pool(handle, timeout=0.3, retry=ONCE, on_result=lambda *_: threading.Event().wait(0.02))
+    assert pool.run(round_robin(50, 1)) == Stats(finished=50)
+
+
+def test_a_timeout_cancels_the_coroutine_that_a_plain_handler_returned():
+    pool = Pool(lambda message: asyncio.Event().wait(), timeout=0.01, retry=ONCE)
+    with pytest.raises(HandlerError, match="TimeoutError"):
+        pool.run([("k", 0)])
+
+
+def test_a_failed_task_group_does_not_confuse_a_later_timeout():
+    async def fail():
+        raise OSError
+
+    async def handle(message):
+        if message.value == 0:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fail())
+        await asyncio.Event().wait()
+
+    pool = Pool(handle, workers=1, timeout=0.05, retry=ONCE, on_failure="skip")
+    assert pool.run([("k", 0), ("k", 1)]) == Stats(skipped=2)
+
+
+def test_a_generator_is_refused_as_a_handler():
+    def handle(message):
+        yield message
+
+    with pytest.raises(TypeError, match="handler must return, not yield"):
+        Pool(handle)

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 import signal
 import threading
@@ -147,3 +148,42 @@ def test_a_pool_runs_one_source_at_a_time():
         with pytest.raises(RuntimeError, match="already running"):
             pool.run([])
         release.set()
+
+
+def test_cancellation_waits_for_the_last_commit():
+    source = Log(round_robin(3, 3))
+
+    async def main():
+        async def before_commit():
+            task.cancel()
+            await asyncio.sleep(0.01)
+
+        task = asyncio.create_task(Pool(print, before_commit=before_commit).run_async(source))
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert len(source.saved_as_finished) == 9
+
+    asyncio.run(main())
+
+
+def test_an_interrupt_that_destroys_a_tasks_wake_up_does_not_hang_the_run(monkeypatch):
+    monkeypatch.setattr("keyshared.pool.run.CANCEL_PATIENCE", 0.01)
+    monkeypatch.setattr("keyshared.pool.driver.CANCEL_PATIENCE", 0.01)
+    source = Log([("k", 0), ("k", 1)])
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    class NeverWakes(asyncio.Future):
+        def cancel(self, msg=None):
+            return True
+
+    async def handle(message):
+        if message.value == 1:
+            asyncio.get_running_loop().call_soon(interrupt)
+            await NeverWakes()
+
+    with pytest.raises(KeyboardInterrupt):
+        Pool(handle).run(source)
+    gc.collect()  # So that asyncio's complaint about the task belongs to this test.
+    assert source.saved_as_finished == [0]

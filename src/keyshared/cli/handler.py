@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from keyshared import Message
+from keyshared._checks import check_callable
 from keyshared.cli.failures import describe_error
 from keyshared.cli.status import CommandError
 
@@ -25,6 +26,10 @@ def load_handler(spec: str) -> Callable[[Message], Any]:
         raise CommandError(_no_such_function(module, name)) from None
     if not callable(handler):
         raise CommandError(f"{spec} is not a function: its type is {type(handler).__name__}")
+    try:
+        check_callable(spec, handler)
+    except TypeError as error:
+        raise CommandError(str(error)) from None
     _check_signature(spec, handler)
     return handler
 

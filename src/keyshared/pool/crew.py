@@ -1,6 +1,7 @@
 """What makes the calls: the part that tasks and threads have in common."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
@@ -29,6 +30,8 @@ class Employer(Protocol):
     """What a crew needs of its run."""
 
     stopping: bool
+    closing: bool
+    seconds_blocked: float  # How long plain callbacks have kept the loop from its tasks.
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
 
@@ -41,6 +44,10 @@ class Crew(ABC):
     def __init__(self, settings: Settings, run: Employer) -> None:
         self._handler: Callable[..., Any] = settings.handler
         self._run = run
+
+    def clock(self) -> float:
+        """The time by which a call's timeout is measured."""
+        return time.monotonic()
 
     @abstractmethod
     def hire(self, worker: str) -> None:

@@ -1,6 +1,5 @@
 """The public face of the pool."""
 
-import asyncio
 import contextlib
 import threading
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
@@ -9,7 +8,7 @@ from typing import Any, SupportsIndex
 from keyshared._checks import check_count, check_number
 from keyshared.dispatch.retry import Retry
 from keyshared.pool.backlog import Stats
-from keyshared.pool.blocking import run_blocking
+from keyshared.pool.driver import run_blocking, run_on_this_loop
 from keyshared.pool.iterables import as_source
 from keyshared.pool.message import Message
 from keyshared.pool.run import Run
@@ -87,11 +86,7 @@ class Pool:
     async def run_async(self, source: AnySource) -> Stats:
         """Like `run`, on the caller's event loop."""
         with self._running(source) as run:
-            try:
-                await run.work()
-            finally:
-                run.stopping = True
-                await asyncio.shield(run.close())
+            await run_on_this_loop(run)
         return run.backlog.stats()
 
     def stop(self, grace: float | None = None) -> None:

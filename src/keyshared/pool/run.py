@@ -29,7 +29,7 @@ log = logging.getLogger("keyshared")
 COMMIT_INTERVAL = 1.0
 READ_SIZE = 256  # Taking this many in keeps the loop busy for well under a millisecond.
 READ_PATIENCE = 0.002  # How long a nearly full window may wait for room for a whole read.
-CANCEL_PATIENCE = 5.0  # How long cancelled tasks get to clean up before the last commit.
+CANCEL_PATIENCE = 2.0  # How long cancelled tasks get to clean up before the last commit.
 
 
 class Run:
@@ -39,6 +39,7 @@ class Run:
         self._dispatcher: Dispatcher[str, Entry] = Dispatcher(settings.selector)
         self.backlog = Backlog(self._dispatcher)
         self.stopping = False
+        self.seconds_blocked = 0.0
         self.error: BaseException | None = None
         self._workers = workers
         self._give_up_at = math.inf
@@ -53,8 +54,9 @@ class Run:
         self._spent = False
         self._committer: asyncio.Task[None] | None = None
         self._committed = 0
+        self._committing = False
         self._commit_failed = False
-        self._closing = False
+        self.closing = False
 
     # From any thread or signal handler
 
@@ -85,7 +87,7 @@ class Run:
         """Give up on running calls, commit, and release the source."""
         if self._committer is None:
             return
-        self.stopping = self._closing = True
+        self.stopping = self.closing = True
         self._over.set()
         if self._retry_timer is not None:
             self._retry_timer.cancel()
@@ -94,7 +96,9 @@ class Run:
                 task.cancel()
             if self._tasks:
                 await asyncio.wait(self._tasks, timeout=CANCEL_PATIENCE)
-            await asyncio.wait([self._committer])  # Cancelling could overlap two saves.
+            if self._committing:  # Cancelling it could overlap two saves.
+                await asyncio.wait([self._committer])
+            self._committer.cancel()
             if self._opened:
                 # No callback runs now, and an interrupt may have left the lock taken.
                 await self._commit(contextlib.nullcontext())
@@ -113,7 +117,7 @@ class Run:
         self._tasks.remove(task)
         if not task.cancelled():
             error = task.exception()
-        elif self._closing or (task is self._reader and self.stopping):
+        elif self.closing or (task is self._reader and self.stopping):
             error = None
         else:
             error = RuntimeError("a task of the pool was cancelled from outside")
@@ -121,7 +125,7 @@ class Run:
             self._fail(error, grace=0)
 
     def _heed(self) -> None:
-        if self._closing:
+        if self.closing:
             return
         if self.stopping:
             self._reader.cancel()
@@ -224,7 +228,7 @@ class Run:
     # Outcomes
 
     async def settle(self, call: Call) -> None:
-        if self._closing:  # It outlasted the grace, and stays open.
+        if self.closing:  # It outlasted the grace, and stays open.
             raise asyncio.CancelledError
         if call.timer is not None:
             self._staff.stop_clock(call)
@@ -279,14 +283,19 @@ class Run:
         """Run a callback in its turn. If it fails, the pool stops and the message stays open."""
         try:
             async with self._callback_turn:
-                pending = callback(entry.message, outcome)
-                if pending is not None and inspect.isawaitable(pending):
-                    await pending
+                await self._call_back(callback, entry.message, outcome)
         except Exception as error:
             self._fail(error)
             self.backlog.put_back(entry)
             return False
         return True
+
+    async def _call_back(self, callback: Callable[..., object], *arguments: object) -> None:
+        began = time.monotonic()
+        pending = callback(*arguments)
+        self.seconds_blocked += time.monotonic() - began
+        if pending is not None and inspect.isawaitable(pending):
+            await pending
 
     # Committing
 
@@ -304,15 +313,20 @@ class Run:
         if self._commit_failed:
             return
         try:
+            self._committing = True
             async with turn:
                 self._committed = self.backlog.finished + self.backlog.skipped
                 save = self._source.prepare_commit()
                 if self._settings.before_commit is not None:
-                    pending = self._settings.before_commit()
-                    if inspect.isawaitable(pending):
-                        await pending
+                    self._commit_failed = True  # Until it returns: it may also be interrupted.
+                    await self._call_back(self._settings.before_commit)
+                    self._commit_failed = False
             if save is not None:
                 await save()
         except Exception as error:
             self._commit_failed = True
+            if self.error is not None and str(error) != str(self.error):
+                log.warning("the cursor was not saved: %s", error)
             self._fail(error)
+        finally:
+            self._committing = False

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import time
 from collections.abc import Callable
 
 from keyshared.dispatch.dispatcher import Dispatcher
@@ -97,7 +96,7 @@ class Staff:
             return
         assert self._timeout is not None
         # The wait for a thread, or for a busy loop, is not the handler's time.
-        left = self._timeout - (0 if call.began is None else time.monotonic() - call.began)
+        left = self._timeout - (0 if call.began is None else self._crew.clock() - call.began)
         if left > 0:
             call.timer = self._loop.call_later(left, self._time_out, call)
         elif self._crew.time_out(call) and self._overdue < MAX_OVERDUE_CALLS:

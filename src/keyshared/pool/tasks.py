@@ -16,6 +16,9 @@ class TaskCrew(Crew):
         self._inboxes: dict[str, asyncio.Queue[Call | None]] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
+    def clock(self) -> float:
+        return time.monotonic() - self._run.seconds_blocked
+
     def hire(self, worker: str) -> None:
         inbox = self._inboxes[worker] = asyncio.Queue()
         self._tasks[worker] = self._run.spawn(self._work(inbox))
@@ -38,11 +41,11 @@ class TaskCrew(Crew):
         calls = 0
         while (call := await inbox.get()) is not None:
             if not self._run.stopping:
-                call.began = time.monotonic()
+                call.began = self.clock()
                 try:
                     call.result = await self._handler(call.entry.message)
                 except asyncio.CancelledError as error:
-                    if task.cancelling() > call.timed_out:  # More than the timeout asked for.
+                    if task.cancelling() and not call.timed_out:
                         raise
                     call.error = error
                 except (Exception, SystemExit, BaseExceptionGroup) as error:

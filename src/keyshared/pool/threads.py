@@ -4,13 +4,13 @@ import asyncio
 import contextvars
 import inspect
 import threading
-import time
 from collections.abc import Awaitable
+from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 from keyshared.pool.crew import Call, Crew, Employer
-from keyshared.pool.handoff import Handoff
+from keyshared.pool.handoff import Handoff, call_on
 from keyshared.pool.settings import Settings
 
 
@@ -25,6 +25,7 @@ class ThreadCrew(Crew):
             SimpleQueue() if settings.selector is None else None
         )
         self._running: set[Call] = set()
+        self._awaiting: dict[Call, asyncio.Task[None]] = {}
         self._ending = threading.Lock()  # Decides the race between a call's end and its timeout.
         self._ended: Handoff[Call] = Handoff()
         run.spawn(self._settle_calls())
@@ -48,13 +49,15 @@ class ThreadCrew(Crew):
     def time_out(self, call: Call) -> bool:
         with self._ending:
             call.timed_out = call in self._running
+        if call in self._awaiting:
+            self._awaiting[call].cancel()
         return call.timed_out
 
     def _work(self, inbox: SimpleQueue[Call | None]) -> None:
         while (call := inbox.get()) is not None:
             if not self._run.stopping:
                 self._running.add(call)
-                call.began = time.monotonic()
+                call.began = self.clock()
                 try:
                     call.result = self._call(call)
                 except BaseException as error:
@@ -68,8 +71,22 @@ class ThreadCrew(Crew):
     def _call(self, call: Call) -> Any:
         result = self._handler(call.entry.message)
         if result is not None and inspect.isawaitable(result):  # lambda m: fetch(client, m)
-            return asyncio.run_coroutine_threadsafe(_awaited(result), self._loop).result()
+            outcome: Future[Any] = Future()
+            call_on(self._loop, lambda: self._run.spawn(self._await(call, result, outcome)))
+            return outcome.result()
         return result
+
+    async def _await(self, call: Call, awaitable: Awaitable[Any], outcome: Future[Any]) -> None:
+        """Finish on the loop what a plain handler began, as a task that can be cancelled."""
+        task = self._awaiting[call] = cast("asyncio.Task[None]", asyncio.current_task())
+        if call.timed_out or self._run.closing:
+            task.cancel()
+        try:
+            outcome.set_result(await awaitable)
+        except (Exception, asyncio.CancelledError) as error:
+            outcome.set_exception(error)
+        finally:
+            del self._awaiting[call]
 
     async def _settle_calls(self) -> None:
         ended = self._ended.items
@@ -79,7 +96,3 @@ class ThreadCrew(Crew):
                 await self._run.settle(ended.popleft())
             if ended:
                 await asyncio.sleep(0)
-
-
-async def _awaited(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable

@@ -1,0 +1,90 @@
+"""Drives a run to its end, so that it is closed whatever interrupts it."""
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+from keyshared.pool.run import CANCEL_PATIENCE, Run
+
+
+async def run_on_this_loop(run: Run) -> None:
+    try:
+        await run.work()
+    finally:
+        run.stopping = True
+        closing = asyncio.create_task(run.close())
+        cancellation = None
+        while not closing.done():  # A cancellation waits until the cursor is saved.
+            try:
+                await asyncio.wait([closing])
+            except asyncio.CancelledError as error:
+                cancellation = error
+        closing.result()
+        if cancellation is not None:
+            raise cancellation
+
+
+def run_blocking(run: Run) -> None:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return _run_beside_a_loop(run)
+    return _run_here(run)
+
+
+def _run_here(run: Run) -> None:
+    # Not asyncio.run. It installs a SIGINT handler, and it waits without limit for every task,
+    # even one whose wake-up a KeyboardInterrupt has destroyed.
+    loop = asyncio.new_event_loop()
+    try:
+        _complete(loop, run.work())
+    finally:
+        run.stopping = True
+        with contextlib.closing(loop):
+            _complete(loop, run.close())
+            _complete(loop, _clean_up())
+
+
+def _complete(loop: asyncio.AbstractEventLoop, step: Coroutine[Any, Any, None]) -> None:
+    task = loop.create_task(step)
+    task.add_done_callback(lambda _: loop.stop())
+    while not task.done():  # An interrupted earlier step may stop the loop too.
+        loop.run_forever()
+    task.result()
+
+
+async def _clean_up() -> None:
+    """End what the handlers left behind on the loop."""
+    if leftovers := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in leftovers:
+            task.cancel()
+        await asyncio.wait(leftovers, timeout=CANCEL_PATIENCE)
+    await asyncio.get_running_loop().shutdown_asyncgens()
+
+
+def _run_beside_a_loop(run: Run) -> None:
+    """In a notebook this thread already runs a loop, so ours needs another thread."""
+    outcome: Future[None] = Future()
+
+    def drive() -> None:
+        try:
+            _run_here(run)
+        except BaseException as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=(drive,), name="keyshared-run", daemon=True).start()
+    try:
+        outcome.result()
+    finally:
+        if not outcome.done():  # Interrupted: have the cursor saved first.
+            run.stop(grace=0)
+            outcome.exception()
