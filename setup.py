@@ -1,15 +1,18 @@
 """Builds the C core. Without a compiler the package installs anyway and uses the portable twin."""
 
 import os
+from pathlib import Path
 
 from setuptools import Extension, setup
+
+CORE = Path("src/keyshared/selection")
 
 setup(
     ext_modules=[
         Extension(
             "keyshared.selection._core",
-            sources=["src/keyshared/selection/_core.c"],
-            depends=["src/keyshared/selection/_murmur3.h"],
+            sources=sorted(map(str, CORE.glob("*.c"))),
+            depends=sorted(map(str, CORE.glob("*.h"))),
             # CI sets this, so that a compiler failure cannot quietly ship the slow path.
             optional=not os.environ.get("KEYSHARED_REQUIRE_C"),
         )

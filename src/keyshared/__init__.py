@@ -5,9 +5,10 @@ from keyshared.pool.backlog import Stats
 from keyshared.pool.errors import HandlerError, RetryAfter, Skip
 from keyshared.pool.message import Message
 from keyshared.pool.pool import Pool
-from keyshared.selection import HashRing, Impact, Range, Selector, Snapshot
+from keyshared.selection import Balanced, HashRing, Impact, Range, Selector, Snapshot
 
 __all__ = [
+    "Balanced",
     "HandlerError",
     "HashRing",
     "Impact",

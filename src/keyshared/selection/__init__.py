@@ -6,9 +6,10 @@ reference once, so they see a whole old table or a whole new one.
 """
 
 from ._backend import BACKEND
+from .balanced import Balanced
 from .ranges import Impact, Range
 from .ring import HashRing
 from .selector import Selector
 from .snapshot import Snapshot
 
-__all__ = ["BACKEND", "HashRing", "Impact", "Range", "Selector", "Snapshot"]
+__all__ = ["BACKEND", "Balanced", "HashRing", "Impact", "Range", "Selector", "Snapshot"]

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Literal
 BACKEND: Literal["c", "portable"]
 
 try:
-    from ._core import Reader, Table
+    from ._core import Reader, Table, contest
 
     BACKEND = "c"
 except ImportError:
     if not TYPE_CHECKING:  # The core's stub speaks for both.
         from ._portable import Reader, Table
+        from ._portable_rendezvous import contest
 
     BACKEND = "portable"
 
-__all__ = ["BACKEND", "Reader", "Table"]
+__all__ = ["BACKEND", "Reader", "Table", "contest"]

@@ -9,6 +9,7 @@
 #include <structmember.h>
 
 #include "_murmur3.h"
+#include "_rendezvous.h"
 
 typedef uint16_t OwnerIndex;
 
@@ -582,10 +583,18 @@ static PyModuleDef_Slot core_slots[] = {
     {0},
 };
 
+static PyMethodDef core_functions[] = {
+    {"contest", keyshared_contest, METH_VARARGS,
+     PyDoc_STR("contest($module, before, bids, changed, logs, /)\n--\n\n"
+               "Return each slot's winner after a change, and runs that cover those that moved.")},
+    {0},
+};
+
 static PyModuleDef core_module = {
     PyModuleDef_HEAD_INIT,
     .m_name = "keyshared.selection._core",
     .m_doc = PyDoc_STR("The slot table and the lookups that read it."),
+    .m_methods = core_functions,
     .m_slots = core_slots,
 };
 

@@ -40,3 +40,7 @@ class Reader(Generic[Consumer]):
 
     def owner(self, slot: int, /) -> Consumer | None:
         """Return the consumer that owns the slot, or None."""
+
+def contest(
+    before: bytes, bids: bytes, changed: bytes, logs: bytes, /
+) -> tuple[bytes, list[Run]]: ...

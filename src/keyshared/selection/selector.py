@@ -57,20 +57,9 @@ class Selector(View[Consumer], ABC):
 
         It returns the slots that move, or raises before it has changed anything.
         """
-        if consumer is None:
-            raise TypeError("None cannot be a consumer: it means that a slot has no owner")
         with self._lock:
             members, owners = dict(self._table.members), list(self._table.owners)
-            if consumer in members:
-                raise ValueError(f"consumer {consumer!r} is already a member")
-            if len(members) >= CONSUMERS_MAX:
-                raise ValueError(f"a selector holds at most {CONSUMERS_MAX:,} consumers")
-            if len(owners) == len(members) + 1:  # No leaver has left an index free.
-                owners.append(None)
-            # By identity, since a consumer's == may do anything when it meets None.
-            index = next(i for i in range(len(owners) - 1, NOBODY, -1) if owners[i] is None)
-            members[consumer], owners[index] = index, consumer
-            return self._publish(members, owners, claim(index))
+            return self._publish(members, owners, claim(enroll(consumer, members, owners)))
 
     def _publish(
         self, members: dict[Consumer, int], owners: list[Consumer | None], runs: Iterable[Run]
@@ -78,6 +67,22 @@ class Selector(View[Consumer], ABC):
         before = self._table
         self._table = after = before.patched(members, tuple(owners), runs)
         return impact_between(before, after)
+
+
+def enroll(consumer: Consumer, members: dict[Consumer, int], owners: list[Consumer | None]) -> int:
+    """Add a consumer to the next table's members and owners, and return its owner index."""
+    if consumer is None:
+        raise TypeError("None cannot be a consumer: it means that a slot has no owner")
+    if consumer in members:
+        raise ValueError(f"consumer {consumer!r} is already a member")
+    if len(members) >= CONSUMERS_MAX:
+        raise ValueError(f"a selector holds at most {CONSUMERS_MAX:,} consumers")
+    if len(owners) == len(members) + 1:  # No leaver has left an index free.
+        owners.append(None)
+    # By identity, since a consumer's == may do anything when it meets None.
+    index = next(i for i in range(len(owners) - 1, NOBODY, -1) if owners[i] is None)
+    members[consumer], owners[index] = index, consumer
+    return index
 
 
 def encoded_name(consumer: object, name: str | None) -> bytes:
