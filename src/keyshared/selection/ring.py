@@ -50,6 +50,16 @@ class HashRing(Selector[Consumer]):
         """
         return self._admit(consumer, partial(self._claim, encoded_name(consumer, name)))
 
+    def _collisions(self) -> dict[int, list[Consumer]]:
+        """Return each point with several claims: its holder, then those who wait behind it."""
+        with self._lock:
+            consumers = {index: consumer for consumer, index in self._table.members.items()}
+            return {
+                point: [consumers[index] for index in queue]
+                for point, queue in sorted(self._claims.items())
+                if len(queue) > 1
+            }
+
     def _claim(self, name: bytes, index: int) -> list[Run]:
         name_index = next(number for number in count() if (name, number) not in self._names)
         prefix = b"%b\0%d\0" % (name, name_index)
