@@ -1,13 +1,22 @@
 # Every target sets up what it needs in $(VENV). To use another Python: make clean test PYTHON=python3.13
 PYTHON ?= python3
 VENV ?= .venv
+MICROMAMBA ?= micromamba
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+FREE_THREADED := .venv-free-threaded
+SANITIZED := .venv-sanitizers
+# Installs into the environment that holds the target.
+INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --root-user-action ignore
+PROJECT := pyproject.toml setup.py MANIFEST.in README.md LICENSE
+SOURCES := $(shell find src/keyshared -type f ! -name '*.so' ! -name '*.pyc')
 C_SOURCES := $(wildcard src/keyshared/*/*.[ch])
 EXTENSIONS := src/keyshared/*/*.so
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+PRINT_DEPENDENCIES := import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])
 
-.PHONY: run test lint bench clean
+.PHONY: run test test-free-threaded test-sanitizers lint bench clean
 .NOTPARALLEL:
 
 run: $(VENV)/.package $(VENV)/.flights
@@ -15,6 +24,17 @@ run: $(VENV)/.package $(VENV)/.flights
 
 test: lint $(VENV)/.flights
 	$(BIN)/pytest --numprocesses auto --dist loadfile
+
+# Needs micromamba. PYTHON_GIL=0 would hide an extension that asks for the GIL.
+test-free-threaded: $(FREE_THREADED)/.copy
+	env -u PYTHON_GIL $(FREE_THREADED)/bin/python .ci/check_build.py free-threaded
+
+# Needs Linux and GCC. The sanitizer must load first, and must find the C++ runtime that Arrow
+# throws through. A finding ends the process, so pytest must not hold back standard error.
+test-sanitizers: $(SANITIZED)/.copy
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) libstdc++.so.6" PYTHONMALLOC=malloc \
+	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	$(SANITIZED)/bin/python .ci/check_build.py sanitizers --capture=sys
 
 lint: $(VENV)/.package $(VENV)/.group-test
 	$(BIN)/ruff check
@@ -29,18 +49,40 @@ bench: $(VENV)/.package $(VENV)/.group-bench $(VENV)/.flights
 	done; exit $$status
 
 clean:
-	rm -rf $(VENV) build dist src/*.egg-info $(EXTENSIONS)
+	rm -rf $(VENV) $(FREE_THREADED) $(SANITIZED) build dist src/*.egg-info $(EXTENSIONS)
 
 # Dependency groups need pip 25.1.
-$(VENV)/.pip:
-	$(PYTHON) -m venv $(VENV)
+$(VENV)/.pip $(SANITIZED)/.pip:
+	$(PYTHON) -m venv $(@D)
 	$(INSTALL) 'pip>=25.1'
+	@touch $@
+
+$(FREE_THREADED)/.pip:
+	@command -v $(MICROMAMBA) >/dev/null || \
+		{ echo "free-threaded Python comes through micromamba: install it, or set MICROMAMBA" >&2; exit 1; }
+	$(MICROMAMBA) create --quiet --yes --prefix "$(CURDIR)/$(@D)" \
+		--override-channels --channel conda-forge python-freethreading 'pip>=25.1'
 	@touch $@
 
 # The old extension goes first, so that a failed build cannot leave it in use.
 $(VENV)/.package: $(VENV)/.pip pyproject.toml setup.py $(C_SOURCES)
 	rm -f $(EXTENSIONS)
 	$(INSTALL) --editable .
+	@touch $@
+
+# These builds start from a copy, so they share no object file or extension with the one above.
+# CPPFLAGS adds to Python's own flags, where CFLAGS would replace them.
+$(SANITIZED)/.copy: BUILD_WITH := CC=gcc CFLAGS='-O1 -g $(SANITIZE)' LDFLAGS='$(SANITIZE)'
+$(FREE_THREADED)/.copy $(SANITIZED)/.copy: %/.copy: %/.tools $(PROJECT) $(SOURCES)
+	rm -rf $(@D)/project && mkdir $(@D)/project
+	@tar -cf - $(PROJECT) $(SOURCES) | tar -xf - -C $(@D)/project
+	KEYSHARED_REQUIRE_C=1 CPPFLAGS='-Wall -Wextra -Werror' $(BUILD_WITH) \
+		$(INSTALL) --no-deps ./$(@D)/project
+	@touch $@
+
+# The dependencies come first, so that none of them is compiled with the flags above.
+$(FREE_THREADED)/.tools $(SANITIZED)/.tools: %/.tools: %/.pip pyproject.toml
+	$(INSTALL) --group test $$($(@D)/bin/python -c '$(PRINT_DEPENDENCIES)')
 	@touch $@
 
 $(VENV)/.group-%: $(VENV)/.pip pyproject.toml
