@@ -31,6 +31,7 @@ test-free-threaded: $(FREE_THREADED)/.copy
 
 # Needs Linux and GCC. The sanitizer must load first, and must find the C++ runtime that Arrow
 # throws through. A finding ends the process, so pytest must not hold back standard error.
+# Leak detection is off: newer Pythons and their libraries do not free everything at exit.
 test-sanitizers: $(SANITIZED)/.copy
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) libstdc++.so.6" PYTHONMALLOC=malloc \
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
