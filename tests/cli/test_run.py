@@ -44,10 +44,11 @@ def test_only_none_is_left_out(folder):
     assert positions(folder.run().stdout) == [1, 2, 3, 4]
 
 
-def test_a_pinned_key_stays_with_one_worker_in_order(folder):
+@pytest.mark.parametrize("pin", ["ring", "balanced"])
+def test_a_pinned_key_stays_with_one_worker_in_order(folder, pin):
     folder.rows("abcdefgh" * 25)
     folder.handler("import threading\ndef handle(message): return threading.get_ident()")
-    results = records(folder.run("--pin", "ring", "--workers", "4").stdout)
+    results = records(folder.run("--pin", pin, "--workers", "4").stdout)
     for first, key in enumerate("abcdefgh"):
         of_key = [record for record in results if record["key"] == key]
         assert [record["position"] for record in of_key] == list(range(first, 200, 8))

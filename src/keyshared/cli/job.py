@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from keyshared import HandlerError, HashRing, Message, Pool, Retry, Stats
+from keyshared import Balanced, HandlerError, HashRing, Message, Pool, Retry, Selector, Stats
 from keyshared.cli import shell
 from keyshared.cli.failures import describe_error, describe_failure, name_message
 from keyshared.cli.handler import load_handler
@@ -24,6 +24,7 @@ from keyshared.cli.terminal import Screen, say, shorten
 from keyshared.sources import FileSource, SourceError
 from keyshared.sources.dead_letters import DeadLetterFile
 
+_SELECTORS: dict[str, Callable[[], Selector[Any]]] = {"ring": HashRing, "balanced": Balanced}
 _FAILURES_NAMED = 10
 _WARNING_WIDTH = 1000
 
@@ -37,7 +38,7 @@ class Job:
     handler: str | None
     command: str | None
     workers: int
-    pinned: bool
+    pin: Literal["ring", "balanced"] | None
     attempts: int
     timeout: float | None
     on_failure: Literal["stop", "hold", "skip"]
@@ -69,7 +70,7 @@ def run_job(job: Job) -> Status:
     pool = Pool(
         handler,
         workers=job.workers,
-        selector=HashRing() if job.pinned else None,
+        selector=_SELECTORS[job.pin]() if job.pin else None,
         retry=retry,
         timeout=job.timeout,
         on_failure=job.on_failure,

@@ -39,7 +39,10 @@ def run(
         ),
     ] = None,
     workers: Annotated[int, Option(metavar="N", help="The most calls at once.")] = 64,
-    pin: Annotated[Literal["ring"] | None, Option(help="Keep each key on one worker.")] = None,
+    pin: Annotated[
+        Literal["ring", "balanced"] | None,
+        Option(help="Keep each key on one worker, by Pulsar's ring or in more even shares."),
+    ] = None,
     attempts: Annotated[int, Option(metavar="N", help="Calls before a message has failed.")] = 5,
     timeout: Annotated[
         float | None, Option(metavar="SECONDS", help="Fail a call that takes longer.")
@@ -94,7 +97,7 @@ def run(
         handler=handler,
         command=command,
         workers=workers,
-        pinned=pin == "ring",
+        pin=pin,
         attempts=attempts,
         timeout=timeout,
         on_failure=on_failure or ("skip" if dead_letter else "stop"),
