@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from keyshared.cli.ring import RingCommand, ring
 from keyshared.cli.run import run
 from keyshared.cli.status import CommandError, Status
 from keyshared.cli.terminal import say
@@ -21,6 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(run)
+app.command(cls=RingCommand)(ring)
 
 
 def _show_version(asked: bool) -> None:
