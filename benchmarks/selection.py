@@ -1,57 +1,203 @@
-"""Compare HashRing.select with uhashring's get_node on mmh3, as a ratio in one run.
+"""Compare the selectors with their peers, and print the tables of docs/performance.md.
 
-Run it with `python benchmarks/selection.py`. It exits with status 1 if the target is missed.
+Exits with status 1 if a target is missed. A whole run takes about three minutes.
 """
 
+import argparse
+import json
+import math
+import os
 import platform
+import subprocess
 import sys
 import time
+from collections import defaultdict
 from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
 
-import mmh3
-import uhashring
+import _cases
+import _java
+import _plot
 
-from keyshared.selection import BACKEND, HashRing
+from keyshared.selection import BACKEND
 
-CONSUMERS = [f"consumer-{number}" for number in range(50)]
-POINTS = 100
-KEYS = [f"order-{number}" for number in range(10_000)]
-ROUNDS = 200
-TARGET = 10
+HERE = Path(__file__).resolve().parent
+FREE_THREADED = HERE.parent / ".venv-free-threaded" / "bin" / "python"
+PLOT = HERE.parent / "docs" / "selection.svg"
 
+PARTS = ("key", "slot", "change", "balance", "threads")
+COUNTS = (2, 10, 50, 200, 1000)
+TURN_SECONDS = 2
 
-def time_select(ring):
-    start = time.perf_counter_ns()
-    for key in KEYS:
-        ring.select(key)
-    return (time.perf_counter_ns() - start) / len(KEYS)
+JAVA_LOCKED = f"Pulsar {_java.LOCKED}, Java"
+JAVA_LOCK_FREE = f"Pulsar {_java.LOCK_FREE}, Java"
 
 
-def time_get_node(ring):
-    start = time.perf_counter_ns()
-    for key in KEYS:
-        ring.get_node(key)
-    return (time.perf_counter_ns() - start) / len(KEYS)
+class Target(NamedTuple):
+    what: str
+    figure: float
+    least: float = 0
+    most: float = math.inf
+
+    @property
+    def met(self):
+        return self.least <= self.figure <= self.most
+
+    def cells(self):
+        bound = f"at least {self.least:g}" if self.least else f"at most {self.most:g}"
+        return [self.what, f"{self.figure:.2f}", bound, "yes" if self.met else "**no**"]
+
+
+def print_table(header, rows):
+    print("\n| " + " | ".join(header) + " |\n|---|" + "--:|" * (len(header) - 1))
+    for row in rows:
+        print("| " + " | ".join(row) + " |", flush=True)
+
+
+def print_by_count(title, rows, digits=0):
+    print_table(
+        [title, *(f"{count:,}" for count in COUNTS)],
+        ([row, *(f"{cells[n]:,.{digits}f}" for n in COUNTS)] for row, cells in rows.items()),
+    )
+
+
+def scaled(rows, divisor):
+    return {row: {n: cell / divisor for n, cell in cells.items()} for row, cells in rows.items()}
+
+
+def java_harnesses():
+    harnesses = {}
+    for row, release in {JAVA_LOCK_FREE: _java.LOCK_FREE, JAVA_LOCKED: _java.LOCKED}.items():
+        try:
+            harnesses[row] = _java.Harness(release)
+            print(f"Pulsar {release} on JDK {harnesses[row].java_version}")
+        except _java.Unavailable as reason:
+            print(f"Skipped Pulsar {release} and its targets: {reason}")
+    return harnesses
+
+
+def measure(operation, harnesses):
+    """Return the best nanoseconds, and for a change the bytes, as {row: {consumers: figure}}.
+
+    Every Python case runs in every round, and those rounds take turns with the JVM's, so that a
+    busy spell of the machine favours nobody.
+    """
+    rows = _cases.CASES[operation]
+    cases = {(row, n): _cases.Case(operation, row, n) for row in rows for n in COUNTS}
+    times, memory = defaultdict(dict), defaultdict(dict)
+    if operation == "change":
+        for (row, count), case in cases.items():
+            memory[f"{row}, peak"][count] = case.peak_bytes()
+    for java_count in COUNTS:
+        deadline = time.monotonic() + TURN_SECONDS
+        while time.monotonic() < deadline:
+            for (row, count), case in cases.items():
+                times[row][count] = min(case.nanoseconds(), times[row].get(count, math.inf))
+        for row, harness in harnesses.items():
+            figures = harness.run(operation, java_count)
+            times[row][java_count], memory[f"{row}, total"][java_count] = figures
+    return times, memory
+
+
+def speedups(times, ours, least_by_peer):
+    return [
+        Target(f"{ours}: speed over {peer}", times[peer][50] / times[ours][50], least=least)
+        for peer, least in least_by_peer.items()
+        if peer in times
+    ]
+
+
+def by_key(harnesses, panels):
+    times, _ = measure("key", harnesses)
+    print_by_count("Select by key, ns", times)
+    panels.append(("Select by key, ns", "log", times))
+    select = times["HashRing.select"]
+    return [
+        *speedups(times, "HashRing.select", {"mmh3.hash alone": 1, "uhashring on mmh3": 10}),
+        Target("HashRing.select: time at 1,000 over 50", select[1000] / select[50], most=1.2),
+        *speedups(times, "HashRing.select_many", {"uhashring on mmh3": 25, JAVA_LOCK_FREE: 3}),
+    ]
+
+
+def by_slot(harnesses):
+    times, _ = measure("slot", harnesses)
+    print_by_count("Select by slot, ns", times)
+
+
+def change(harnesses, panels):
+    times, memory = measure("change", harnesses)
+    times = scaled(times, 1000)
+    print_by_count("Add and remove, µs", times)
+    print_by_count("Add and remove, KiB allocated", scaled(memory, 1024))
+    panels.append(("Add and remove, µs", "log", times))
+    # PR 26591 kept this release's add and remove, and put a copy of the ring on top.
+    targets = speedups(times, "HashRing", {"uhashring on mmh3": 8, JAVA_LOCKED: 1})
+    return [t._replace(what=t.what.replace("HashRing", "Add and remove")) for t in targets]
+
+
+def balance(panels):
+    selectors = {"Balanced": _cases.balanced, "HashRing": _cases.hash_ring}
+    shares = {
+        row: {count: _cases.largest_share(make, count) for count in COUNTS}
+        for row, make in selectors.items()
+    }
+    print_by_count("Largest share over the mean", shares, digits=2)
+    panels.append(("Largest share over the mean", "linear", shares))
+    return [
+        Target("Balanced: largest share over the mean", shares["Balanced"][50], most=1.05),
+        Target("Balanced: the same at 200", shares["Balanced"][200], most=1.12),
+    ]
+
+
+def threads():
+    if not FREE_THREADED.exists():
+        print("\nSkipped two threads: `make test-free-threaded` sets up the Python for them")
+        return []
+    report = json.loads(subprocess.check_output([FREE_THREADED, HERE / "_readers.py"]))
+    print_table(
+        [f"Million keys a second, Python {report['python']}t", "1 thread", "2 threads", "Ratio"],
+        (
+            [row, f"{one / 1e6:.1f}", f"{two / 1e6:.1f}", f"{two / one:.2f}"]
+            for row, (one, two) in report["rates"].items()
+        ),
+    )
+    one, two = report["rates"]["select, one ring"]
+    return [Target("HashRing.select: two threads over one", two / one, least=1.7)]
 
 
 def main():
-    ring = HashRing(points=POINTS)
-    for consumer in CONSUMERS:
-        ring.add(consumer)
-    peer = uhashring.HashRing(CONSUMERS, vnodes=POINTS, hash_fn=mmh3.hash)
-
-    # The two take turns and each keeps its best round, so that a busy machine favours neither.
-    rounds = [(time_select(ring), time_get_node(peer)) for _ in range(ROUNDS)]
-    ours, theirs = map(min, zip(*rounds, strict=True))
-    ratio = theirs / ours
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="parts to run")
+    parser.add_argument("--no-java", action="store_true", help="leave Pulsar's selector out")
+    options = parser.parse_args()
+    parts = set(options.only)
 
     print(f"Python {platform.python_version()} on {platform.machine()}, {BACKEND} backend")
-    print(f"{len(CONSUMERS)} consumers, {POINTS} points, {len(KEYS):,} str keys")
-    print(f"Best of {ROUNDS} rounds, for each key, with the calling loop included:")
-    print(f"{ours:7.0f} ns  keyshared select")
-    print(f"{theirs:7.0f} ns  uhashring {version('uhashring')} get_node on mmh3")
-    print(f"select is {ratio:.1f} times as fast (target: {TARGET})")
-    return 0 if ratio >= TARGET else 1
+    print(", ".join(f"{p} {version(p)}" for p in ("mmh3", "sortedcontainers", "uhashring")))
+    print(f"Load average {os.getloadavg()[0]:.2f} on {os.cpu_count()} cores")
+    with_java = not options.no_java and parts & _cases.CASES.keys()
+    harnesses = java_harnesses() if with_java else {}
+
+    targets, panels = [], []
+    if "key" in parts:
+        targets += by_key(harnesses, panels)
+    if "slot" in parts:
+        by_slot(harnesses)
+    if "change" in parts:
+        targets += change(harnesses, panels)
+    if "balance" in parts:
+        targets += balance(panels)
+    if "threads" in parts:
+        targets += threads()
+
+    if targets:
+        print_table(["At 50 consumers", "Measured", "Target", "Met"], map(Target.cells, targets))
+    # A run with a panel or a peer missing must not replace the page's plot.
+    if len(panels) == 3 and len(harnesses) == 2:
+        _plot.draw(PLOT, panels)
+        print(f"\nWrote {PLOT.relative_to(HERE.parent)}")
+    return 0 if all(target.met for target in targets) else 1
 
 
 if __name__ == "__main__":

@@ -1,0 +1,67 @@
+"""Build and run the JMH harness in jmh/, which times Pulsar's own selector."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+POM = Path(__file__).resolve().parent / "jmh" / "pom.xml"
+BUILD = POM.parents[2] / "build" / "jmh"
+
+LOCKED = "4.2.4"  # Searches a TreeMap under a read lock.
+LOCK_FREE = "5.0.1"  # Has the snapshot of Pulsar PR 26591, and also merges changes into it.
+JAVA_MIN = 21  # Pulsar 5 is compiled for it.
+
+
+class Unavailable(Exception):
+    """Says why the Java selector cannot be measured."""
+
+
+def find_jdk():
+    """Return the version and home of the first JDK that is new enough, JAVA_HOME first."""
+    javac = shutil.which("javac")
+    homes = [os.environ.get("JAVA_HOME"), javac and Path(javac).resolve().parents[1]]
+    for home in map(Path, filter(None, [*homes, *sorted(Path("/usr/lib/jvm").glob("*"))])):
+        if (home / "bin" / "javac").exists() and (home / "release").exists():
+            found = re.search(r'JAVA_VERSION="(\d+)', (home / "release").read_text())
+            if found and int(found[1]) >= JAVA_MIN:
+                return int(found[1]), home
+    raise Unavailable(f"found no JDK {JAVA_MIN} or newer; set JAVA_HOME")
+
+
+class Harness:
+    """The harness, built against one release of pulsar-broker."""
+
+    def __init__(self, release):
+        self.java_version, self._home = find_jdk()
+        self._folder = BUILD / release
+        if not shutil.which("mvn"):
+            raise Unavailable("Maven is not installed")
+        command = ["mvn", "--batch-mode", "--quiet", "--file", POM, f"-Dpulsar.version={release}"]
+        built = subprocess.run(
+            [*command, "compile", "dependency:copy-dependencies"],
+            env=os.environ | {"JAVA_HOME": str(self._home)},
+            capture_output=True,
+            text=True,
+        )
+        if built.returncode:
+            raise Unavailable(f"Maven failed:\n{built.stdout or built.stderr}")
+
+    def run(self, operation, count):
+        """Return the fewest nanoseconds, and bytes allocated, that one operation took."""
+        results = self._folder / "results.json"
+        # Only the best iteration counts, so the early ones are the warm-up. The JIT needs about
+        # three seconds for a change.
+        iterations = "-i 25 -r 200ms" if operation == "change" else "-i 20 -r 50ms"
+        options = f"-f 1 -wi 0 {iterations} -foe true -prof gc -rf json"
+        classes = f"{self._folder}/classes{os.pathsep}{self._folder}/dependency/*"
+        command = [self._home / "bin" / "java", "-cp", classes, "org.openjdk.jmh.Main"]
+        command += [rf"\.{operation}$", "-p", f"consumers={count}", "-rff", results]
+        ran = subprocess.run([*command, *options.split()], capture_output=True, text=True)
+        if ran.returncode:
+            raise RuntimeError(f"JMH failed:\n{ran.stdout}{ran.stderr}")
+        [result] = json.loads(results.read_text())
+        allocated = result["secondaryMetrics"]["gc.alloc.rate.norm"]
+        return min(result["primaryMetric"]["rawData"][0]), min(allocated["rawData"][0])
