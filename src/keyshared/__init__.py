@@ -5,9 +5,19 @@ from keyshared.pool.backlog import Stats
 from keyshared.pool.errors import HandlerError, RetryAfter, Skip
 from keyshared.pool.message import Message
 from keyshared.pool.pool import Pool
-from keyshared.selection import Balanced, HashRing, Impact, Range, Selector, Snapshot
+from keyshared.selection import (
+    AutoSplit,
+    Balanced,
+    HashRing,
+    Impact,
+    Range,
+    Selector,
+    Snapshot,
+    StickyRanges,
+)
 
 __all__ = [
+    "AutoSplit",
     "Balanced",
     "HandlerError",
     "HashRing",
@@ -21,4 +31,5 @@ __all__ = [
     "Skip",
     "Snapshot",
     "Stats",
+    "StickyRanges",
 ]

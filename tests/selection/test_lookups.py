@@ -2,10 +2,14 @@ import gc
 import random
 import sys
 import weakref
+from array import array
 from enum import IntEnum
+from functools import partial
 
 import mmh3
 import pytest
+
+from .conftest import churned
 
 
 class Index:
@@ -64,7 +68,10 @@ def test_an_integer_means_its_decimal_text(ring, number):
     ],
 )
 def test_a_bad_key_is_refused_by_every_lookup(ring, key, error, words):
-    for lookup in ring.select, ring.slot, lambda key: ring.select_many(["fine", key, "fine"]):
+    lookups = [ring.select, ring.slot, lambda key: ring.select_many(["fine", key, "fine"])]
+    if key is not None:
+        lookups.append(lambda key: ring.indexes(["fine", key, "fine"]))
+    for lookup in lookups:
         with pytest.raises(error, match=words):
             lookup(key)
 
@@ -90,10 +97,11 @@ def test_all_lookups_agree(ring):
     assert ring.select_many([]) == []
 
 
-@pytest.mark.parametrize("key", ["order-17", b"order-17"])
+@pytest.mark.parametrize("key", ["order-17", b"order-17", bytearray(b"order-17")])
 def test_select_many_does_not_split_one_key_into_letters(ring, key):
-    with pytest.raises(TypeError, match="a collection of keys"):
-        ring.select_many(key)
+    for lookup in ring.select_many, ring.indexes:
+        with pytest.raises(TypeError, match="a collection of keys"):
+            lookup(key)
 
 
 def test_select_many_is_unmoved_by_changes_in_its_midst(ring):
@@ -106,6 +114,65 @@ def test_select_many_is_unmoved_by_changes_in_its_midst(ring):
     expected = ring.select_many(range(100))
     keys = [Index(upset), *range(1, 100)]
     assert ring.select_many(keys) == expected
+
+
+@pytest.mark.parametrize("lookup", ["select_many", "indexes"])
+@pytest.mark.parametrize("change", [list.clear, list.reverse, lambda keys: keys.extend(keys * 99)])
+def test_a_list_is_read_as_it_was_before_a_key_changed_it(ring, lookup, change):
+    keys = [f"order-{number}" for number in range(100)]
+    expected = getattr(ring, lookup)([*keys[:50], 7, *keys[50:]])
+    keys.insert(50, Index(lambda: change(keys) or 7))
+    assert getattr(ring, lookup)(keys) == expected
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 255, 65535, 65536, 65537, 2**24 - 1, 2**24])
+def test_the_extreme_hashes_fold_exactly(selection, size):
+    table = selection._backend.Table(1, size).patched({"a": 1}, (None, "a"), [(size, size, 1)])
+    top = 2**31 // size * size
+    hashes = [h for h in (0, size - 1, size, top - 2, top - 1, top, 2**31 - 1) if h < 2**31]
+    places = array("i", table.places(array("i", hashes).tobytes()))
+    assert list(places) == [0 if h % size == size - 1 else -1 for h in hashes]
+
+
+def test_a_subclass_may_override_a_lookup(selection):
+    class Loud(selection.HashRing):
+        def select(self, key):
+            return super().select(key).upper()
+
+    class Louder(Loud):
+        pass
+
+    ring = Louder()
+    ring.add("a")
+    assert ring.select("key") == "A"
+
+
+def test_a_consumer_whose_hash_raises_leaves_the_selector_whole(selection, kind):
+    class Moody:
+        is_cross = True
+
+        def __hash__(self):
+            if self.is_cross:
+                raise RuntimeError("no hash")
+            return 1
+
+    selector, untouched, moody = churned(selection, kind), churned(selection, kind), Moody()
+    add = partial(selector.add, **{"ranges": [(250, 255)]} if kind == "StickyRanges" else {})
+    for call in add, selector.remove, selector.__contains__:
+        with pytest.raises(RuntimeError, match="no hash"):
+            call(moody)
+
+    moody.is_cross = False
+    add(moody)
+    owners, indexes = selector.select_many(range(500)), selector.indexes(range(500))
+    moody.is_cross = True
+    assert moody in owners
+    assert (selector.select_many(range(500)), selector.indexes(range(500))) == (owners, indexes)
+    with pytest.raises(RuntimeError, match="no hash"):
+        selector.ranges()
+    moody.is_cross = False
+    selector.remove(moody)
+    assert selector.ranges() == untouched.ranges()
 
 
 def test_a_snapshot_outlives_changes(selection, ring):

@@ -93,6 +93,17 @@ def test_a_crowded_ring_agrees_with_a_naive_model(selection, points, size):
         before = after
 
 
+def test_collisions_list_the_holder_then_those_behind_it(selection):
+    a, b, c = itertools.islice(names_on(selection.HashRing(size=16), 5), 3)
+    alone = next(names_on(selection.HashRing(size=16), 9))
+    ring = ring_of(selection, b, alone, a, c, points=1, size=16)
+    assert ring._collisions() == {5: [b, a, c]}
+    ring.remove(b)
+    assert ring._collisions() == {5: [a, c]}
+    ring.remove(c)
+    assert ring._collisions() == {}
+
+
 def test_an_empty_ring_has_no_owners(selection):
     ring = selection.HashRing()
     assert ring.select("key") is ring.owner(1) is ring.owner(65535) is None

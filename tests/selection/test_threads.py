@@ -1,3 +1,4 @@
+import copy
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,51 @@ def test_readers_racing_a_writer_see_only_whole_tables(selection):
             done.set()
         for reader in readers:
             reader.result()
+
+
+def test_single_lookups_survive_tables_and_consumers_being_freed(selection):
+    class Worker:
+        alive = True
+
+    ring, done = selection.HashRing(points=1, size=4), threading.Event()
+    ring.add(leaver := Worker())
+
+    def read():
+        changes, latest = 0, None
+        while changes < 200 and not done.is_set():
+            assert all(ring.select(key).alive and ring.owner(ring.slot(key)).alive for key in KEYS)
+            changes, latest = changes + (latest != rounds), rounds
+
+    rounds = 0
+    with ThreadPoolExecutor() as threads:
+        readers = [threads.submit(read) for _ in range(2)]
+        try:
+            while not all(reader.done() for reader in readers):
+                ring.add(joiner := Worker())
+                ring.remove(leaver)
+                leaver, rounds = joiner, rounds + 1
+        finally:
+            done.set()
+        for reader in readers:
+            reader.result()
+
+
+def test_a_copy_taken_during_changes_is_whole(selection):
+    ring = selection.HashRing(points=20, size=1000)
+    ring.add("a")
+
+    def come_and_go():
+        for _ in range(300):
+            ring.add("visitor")
+            ring.remove("visitor")
+
+    with ThreadPoolExecutor() as threads:
+        writer = threads.submit(come_and_go)
+        while not writer.done():
+            twin = copy.copy(ring)
+            twin.remove("visitor")
+            assert twin.remove("a").gained == twin.ranges() == {}
+        writer.result()
 
 
 def test_racing_writers_lose_no_change(selection):

@@ -7,7 +7,14 @@ from pathlib import Path
 import pytest
 
 VECTORS = json.loads(Path(__file__).with_name("selection.json").read_bytes())
-RING_SCENARIOS = [scenario for scenario in VECTORS["scenarios"] if scenario["selector"] == "ring"]
+OPTIONS = {"ring": ["name"], "auto_split": [], "sticky": ["ranges"]}
+ERRORS = {
+    "no_range_left": "no range is left to split",
+    "empty_ranges": "no ranges",
+    "inverted_range": "starts after its end",
+    "own_overlap": "ranges that overlap",
+    "conflict": "conflict with",
+}
 
 
 def sha256(text):
@@ -36,21 +43,38 @@ def test_slots_agree_with_pulsar(selection, field, first_slot, size):
     assert slots == [case[field] for case in VECTORS["hashes"]]
 
 
-@pytest.mark.parametrize("scenario", RING_SCENARIOS, ids=lambda scenario: scenario["name"])
-def test_ring_agrees_with_pulsar(selection, scenario):
-    size = scenario["parameters"]["range_size"]
-    ring = selection.HashRing(points=scenario["parameters"]["points"], size=size)
+def change(selector, kind, step):
+    if step["op"] == "remove":
+        return selector.remove(step["id"])
+    return selector.add(step["id"], **{option: step[option] for option in OPTIONS[kind]})
+
+
+@pytest.mark.parametrize("scenario", VECTORS["scenarios"], ids=lambda scenario: scenario["name"])
+def test_a_selector_agrees_with_pulsar(selection, scenario):
+    kind, parameters = scenario["selector"], scenario["parameters"]
+    size = parameters["range_size"]
+    if kind == "ring":
+        selector = selection.HashRing(points=parameters["points"], size=size)
+    else:
+        selector = (selection.StickyRanges if kind == "sticky" else selection.AutoSplit)(size=size)
+    slots = range(parameters["first_slot"], parameters["last_slot"] + 1)
 
     for step in scenario["steps"]:
-        if step["op"] == "add":
-            impact = ring.add(step["id"], name=step["name"])
+        expect, before = step["expect"], selector.ranges()
+        if expect["error"]:
+            with pytest.raises(ValueError, match=ERRORS[expect["error"]]):
+                change(selector, kind, step)
+            assert step["id"] not in selector
+        elif kind == "sticky":  # Pulsar reports no impact here, but it follows from the assignment.
+            impact, after = change(selector, kind, step), selector.ranges()
+            assert impact.lost == {owner: before[owner] for owner in before.keys() - after}
+            assert impact.gained == {owner: after[owner] for owner in after.keys() - before}
         else:
-            impact = ring.remove(step["id"])
-        assert_report(impact.lost, step["expect"], "impacted")
-        assert_report(ring.ranges(), step["expect"], "assignment")
-        table = ",".join([owner or "-" for owner in map(ring.owner, range(1, size + 1))])
-        assert sha256(table) == step["expect"]["table_sha256"]
+            assert_report(change(selector, kind, step).lost, expect, "impacted")
+        assert_report(selector.ranges(), expect, "assignment")
+        table = ",".join([owner or "-" for owner in map(selector.owner, slots)])
+        assert sha256(table) == expect["table_sha256"]
 
     for key_hex, slot, owner in scenario["lookups"]:
         key = bytes.fromhex(key_hex)
-        assert (ring.slot(key), ring.select(key)) == (slot, owner)
+        assert (selector.slot(key), selector.select(key)) == (slot, owner)

@@ -6,10 +6,22 @@ reference once, so they see a whole old table or a whole new one.
 """
 
 from ._backend import BACKEND
+from .auto_split import AutoSplit
 from .balanced import Balanced
 from .ranges import Impact, Range
 from .ring import HashRing
 from .selector import Selector
 from .snapshot import Snapshot
+from .sticky import StickyRanges
 
-__all__ = ["BACKEND", "Balanced", "HashRing", "Impact", "Range", "Selector", "Snapshot"]
+__all__ = [
+    "BACKEND",
+    "AutoSplit",
+    "Balanced",
+    "HashRing",
+    "Impact",
+    "Range",
+    "Selector",
+    "Snapshot",
+    "StickyRanges",
+]

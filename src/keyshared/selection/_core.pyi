@@ -1,7 +1,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, TypeVar, final
 
-from ._types import Consumer, Key, Run
+from ._types import Column, Consumer, Key, Run
 
 _Range = TypeVar("_Range")
 
@@ -13,6 +13,8 @@ class Table(Generic[Consumer]):
     @property
     def owners(self) -> tuple[Consumer | None, ...]: ...
     @property
+    def overhang(self) -> tuple[Run, ...]: ...
+    @property
     def first_slot(self) -> int: ...
     @property
     def size(self) -> int: ...
@@ -21,14 +23,20 @@ class Table(Generic[Consumer]):
         members: dict[Consumer, int],
         owners: tuple[Consumer | None, ...],
         runs: Iterable[Run],
+        overhang: tuple[Run, ...] = ...,
         /,
     ) -> Table[Consumer]: ...
+    def cells(self) -> bytes: ...
+    def with_cells(self, cells: bytes, /) -> Table[Consumer]: ...
+    def places(self, hashes: bytes, /) -> bytes: ...
     def diff(
         self, after: Table[Consumer], make_range: Callable[[int, int], _Range], /
     ) -> tuple[dict[int, list[_Range]], dict[int, list[_Range]]]: ...
 
 class Reader(Generic[Consumer]):
     _table: Table[Consumer]
+    @classmethod
+    def _adopt_lookups(cls) -> None: ...
     def select(self, key: Key, /) -> Consumer | None:
         """Return the consumer that owns the key, or None."""
 
@@ -41,6 +49,8 @@ class Reader(Generic[Consumer]):
     def owner(self, slot: int, /) -> Consumer | None:
         """Return the consumer that owns the slot, or None."""
 
+def hash_keys(keys: Iterable[Key | None], /) -> bytes: ...
+def hash_column(column: Column, first_row: int, /) -> bytes: ...
 def contest(
     before: bytes, bids: bytes, changed: bytes, logs: bytes, /
 ) -> tuple[bytes, list[Run]]: ...

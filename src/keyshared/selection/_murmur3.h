@@ -1,5 +1,8 @@
 /* MurmurHash3 x86_32 with seed 0, giving the same result on any byte order. */
 
+#ifndef KEYSHARED_MURMUR3_H
+#define KEYSHARED_MURMUR3_H
+
 #include <stddef.h>
 #include <stdint.h>
 
@@ -16,23 +19,38 @@ scramble(uint32_t word)
 }
 
 static inline uint32_t
-murmur3(const char *data, size_t length)
+word_at(const uint8_t *at)
 {
-    const uint8_t *at = (const uint8_t *)data;
-    uint32_t hash = 0;
+    return at[0] | at[1] << 8 | at[2] << 16 | (uint32_t)at[3] << 24;
+}
 
-    for (size_t words = length / 4; words > 0; words--, at += 4) {
-        uint32_t word = at[0] | at[1] << 8 | at[2] << 16 | (uint32_t)at[3] << 24;
-        hash = rotate_left(hash ^ scramble(word), 13) * 5 + 0xE6546B64u;
+/* Returns the 0 to 3 bytes after the last whole word. Their number is hard to predict, so it
+ * decides a shift and not a branch. */
+static inline uint32_t
+tail_of(const uint8_t *data, size_t length)
+{
+    if (length >= 4) {
+        return (uint32_t)((uint64_t)word_at(data + length - 4) >> (32 - length % 4 * 8));
     }
-
     uint32_t tail = 0;
-    for (size_t left = length % 4; left > 0; left--) {
-        tail = tail << 8 | at[left - 1];
+    while (length > 0) {
+        tail = tail << 8 | data[--length];
     }
-    hash ^= scramble(tail) ^ (uint32_t)length;
+    return tail;
+}
+
+static inline uint32_t
+murmur3(const uint8_t *data, size_t length)
+{
+    uint32_t hash = 0;
+    for (size_t at = 0; at + 4 <= length; at += 4) {
+        hash = rotate_left(hash ^ scramble(word_at(data + at)), 13) * 5 + 0xE6546B64u;
+    }
+    hash ^= scramble(tail_of(data, length)) ^ (uint32_t)length;
 
     hash = (hash ^ hash >> 16) * 0x85EBCA6Bu;
     hash = (hash ^ hash >> 13) * 0xC2B2AE35u;
     return hash ^ hash >> 16;
 }
+
+#endif

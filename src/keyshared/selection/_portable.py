@@ -7,9 +7,8 @@ from itertools import groupby
 from operator import index as as_int
 from typing import Generic, TypeVar
 
-import mmh3
-
-from ._types import NOBODY, Consumer, Key, Run
+from ._portable_keys import collected, hash_key, wrong_type
+from ._types import MISSING, NOBODY, Consumer, Key, Run, is_integer
 
 _Range = TypeVar("_Range")
 
@@ -22,13 +21,15 @@ class Table(Generic[Consumer]):
 
     A cell holds an owner index. `owners` turns that into a consumer, and `members` turns it back.
     A consumer keeps its index while it is a member, so a change rewrites only the cells that move.
+    `overhang` has the runs that lie outside the cells: no key reaches them, but reports show them.
     """
 
-    __slots__ = ("_cells", "first_slot", "members", "owners", "size")
+    __slots__ = ("_cells", "first_slot", "members", "overhang", "owners", "size")
 
     def __init__(self, first_slot: int, size: int, /) -> None:
         self.members: Mapping[Consumer, int] = {}
         self.owners: tuple[Consumer | None, ...] = (None,)
+        self.overhang: tuple[Run, ...] = ()
         self.first_slot = first_slot
         self.size = size
         self._cells = array("H", [NOBODY]) * (size + 1)
@@ -38,6 +39,7 @@ class Table(Generic[Consumer]):
         members: dict[Consumer, int],
         owners: tuple[Consumer | None, ...],
         runs: Iterable[Run],
+        overhang: tuple[Run, ...] | None = None,
         /,
     ) -> "Table[Consumer]":
         """Return a copy with these members, in which the runs have their new owners."""
@@ -45,12 +47,32 @@ class Table(Generic[Consumer]):
             raise ValueError(f"{len(owners)} owners do not fit the table")
         table = copy(self)
         table.members, table.owners, table._cells = members, owners, self._cells[:]
+        if overhang is not None:
+            table.overhang = overhang
         for run in runs:
             start, end, index = run
             if not (0 <= start <= end <= self.size and 0 <= index < len(owners)):
                 raise ValueError(f"the run {run} does not fit the table")
             table._cells[start : end + 1] = array("H", [index]) * (end + 1 - start)
         return table
+
+    def cells(self) -> bytes:
+        """Return each slot's owner index, as 16 bits."""
+        return self._cells.tobytes()
+
+    def with_cells(self, cells: bytes, /) -> "Table[Consumer]":
+        """Return a copy that has these cells."""
+        if len(cells) != 2 * len(self._cells) or max(array("H", cells)) >= len(self.owners):
+            raise ValueError("the cells do not fit the table")
+        table = copy(self)
+        table._cells = array("H", cells)
+        return table
+
+    def places(self, hashes: bytes, /) -> bytes:
+        """Return the place of each hash's owner among the members, or -1."""
+        places = {index: place for place, index in enumerate(self.members.values())}
+        indexes = (NOBODY if h < 0 else self._cells[self._slot_of(h)] for h in array("i", hashes))
+        return array("i", [places.get(index, MISSING) for index in indexes]).tobytes()
 
     def diff(
         self, after: "Table[Consumer]", make_range: Callable[[int, int], _Range], /
@@ -71,8 +93,7 @@ class Table(Generic[Consumer]):
                     _extend(gained, start, slot - 1, gainer)
         return _by_owner(lost, make_range), _by_owner(gained, make_range)
 
-    def _slot_of(self, key: Key) -> int:
-        key_hash = mmh3.mmh3_32_uintdigest(_key_bytes(key)) & 0x7FFFFFFF
+    def _slot_of(self, key_hash: int) -> int:
         return self.first_slot + key_hash % self.size or 1  # Pulsar keeps 0 for "not computed".
 
 
@@ -82,28 +103,31 @@ class Reader(Generic[Consumer]):
     __slots__ = ("_table",)
     _table: Table[Consumer]
 
+    @classmethod
+    def _adopt_lookups(cls) -> None:
+        """Do nothing: an inherited Python method is as quick as a class's own."""
+
     def select(self, key: Key, /) -> Consumer | None:
         """Return the consumer that owns the key, or None."""
         table = self._table
-        return table.owners[table._cells[table._slot_of(key)]]
+        return table.owners[table._cells[table._slot_of(hash_key(key))]]
 
     def select_many(self, keys: Iterable[Key], /) -> list[Consumer | None]:
         """Return the owner of each key, all from one snapshot."""
-        if isinstance(keys, str | bytes):
-            raise _wrong_type("select_many takes a collection of keys", keys)
-        keys = tuple(keys)
         table = self._table
-        return [table.owners[table._cells[table._slot_of(key)]] for key in keys]
+        return [
+            table.owners[table._cells[table._slot_of(hash_key(key))]] for key in collected(keys)
+        ]
 
     def slot(self, key: Key, /) -> int:
         """Return the key's slot."""
-        return self._table._slot_of(key)
+        return self._table._slot_of(hash_key(key))
 
     def owner(self, slot: int, /) -> Consumer | None:
         """Return the consumer that owns the slot, or None."""
         table = self._table
-        if not _is_integer(slot):
-            raise _wrong_type("a slot must be an int", slot)
+        if not is_integer(slot):
+            raise wrong_type("a slot must be an int", slot)
         slot = as_int(slot)
         first, last = table.first_slot, table.first_slot + table.size - 1
         if not first <= slot <= last:
@@ -124,21 +148,3 @@ def _by_owner(runs: list[Run], make_range: Callable[[int, int], _Range]) -> dict
         if index != NOBODY:
             ranges.setdefault(index, []).append(make_range(start, end))
     return ranges
-
-
-def _key_bytes(key: Key) -> bytes:
-    if isinstance(key, str):
-        return str.encode(key)
-    if isinstance(key, bytes):
-        return key
-    if _is_integer(key):
-        return b"%d" % as_int(key)
-    raise _wrong_type("a key must be str, bytes or int", key)
-
-
-def _is_integer(value: object) -> bool:
-    return hasattr(type(value), "__index__") and not isinstance(value, bool)
-
-
-def _wrong_type(expectation: str, value: object) -> TypeError:
-    return TypeError(f"{expectation}, not {type(value).__name__}")

@@ -1,7 +1,8 @@
-"""The type names that this package shares."""
+"""The types that this package shares."""
 
 from collections.abc import Hashable
-from typing import Any, SupportsIndex, TypeAlias
+from enum import IntEnum
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -14,3 +15,33 @@ Run: TypeAlias = tuple[int, int, int]
 
 NOBODY = 0
 """The owner index of a slot with no owner."""
+
+MISSING = -1
+"""Stands for the hash of a row with no key, and for the index of a key with no owner."""
+
+
+def is_integer(value: object) -> bool:
+    return hasattr(type(value), "__index__") and not isinstance(value, bool)
+
+
+class Layout(IntEnum):
+    """What a column's items are. _columns.c has the same numbers."""
+
+    PADDED_BYTES = 0  # Keys, filled up with zero bytes.
+    PADDED_TEXT = 1  # The same in UTF-32.
+    SIGNED = 2  # Integers.
+    UNSIGNED = 3
+    OFFSETS = 4  # Where each key starts in the buffer, and where the last ends.
+    VIEWS = 5  # 16 bytes a key: its length, then itself up to 12, or else its buffer and start.
+    CODES = 6  # Indexes into a buffer of the hashes of a dictionary.
+
+
+class Column(NamedTuple):
+    """Keys in another library's memory."""
+
+    layout: Layout
+    items: memoryview
+    swapped: bool = False  # Whether the items' byte order is not this machine's.
+    buffers: tuple[bytes | memoryview, ...] = ()
+    validity: bytes | memoryview = b""  # Unless it is empty, a bit for each row: 0 for a null.
+    first_bit: int = 0

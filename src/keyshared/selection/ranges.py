@@ -6,7 +6,7 @@ from typing import Generic, cast, final
 import msgspec
 
 from ._backend import Table
-from ._types import Consumer
+from ._types import Consumer, Run
 
 
 @final
@@ -54,7 +54,22 @@ def impact_between(before: Table[Consumer], after: Table[Consumer]) -> Impact[Co
     They are compared by owner index, so one change must not free an index and use it again.
     """
     lost, gained = before.diff(after, Range)
+    if before.overhang != after.overhang:
+        _add_runs(lost, set(before.overhang) - set(after.overhang))
+        _add_runs(gained, set(after.overhang) - set(before.overhang))
     return Impact(_by_consumer(lost, before), _by_consumer(gained, after))
+
+
+def _add_runs(report: dict[int, list[Range]], runs: set[Run]) -> None:
+    """Add runs to a report that has none of their slots, keeping its ranges maximal."""
+    for start, end, index in runs:
+        report.setdefault(index, []).append(Range(start, end))
+    for index in {index for _, _, index in runs}:
+        merged: list[Range] = []
+        for slots in sorted(report[index]):
+            touches = merged and merged[-1].end + 1 == slots.start
+            merged.append(Range(merged.pop().start, slots.end) if touches else slots)
+        report[index] = merged
 
 
 def _by_consumer(

@@ -7,7 +7,6 @@ lowest point's arc wraps around. A slot's owner is the holder of the point whose
 
 from functools import partial
 from itertools import count
-from typing import NamedTuple
 
 from keyshared._checks import check_count
 
@@ -18,12 +17,6 @@ from .selector import Selector, encoded_name
 POINTS_MAX = 100_000
 
 
-class _Member(NamedTuple):
-    name: bytes
-    name_index: int  # Tells namesakes apart.
-    points: set[int]
-
-
 class HashRing(Selector[Consumer]):
     """A consistent-hash ring that places keys as a Pulsar Key_Shared subscription does.
 
@@ -31,15 +24,17 @@ class HashRing(Selector[Consumer]):
     or from a leaver. Where points collide the earlier consumer wins, so join order matters.
     """
 
-    __slots__ = ("_claims", "_is_point", "_members", "_names", "_point_labels")
+    __slots__ = ("_holders", "_is_point", "_members", "_names", "_point_labels", "_waiting")
 
     def __init__(self, *, points: int = 100, size: int = 65535) -> None:
         super().__init__(first_slot=1, size=size)
         points = check_count("points", points, most=POINTS_MAX)
-        self._point_labels = [b"%d" % number for number in range(points)]
-        self._members: dict[int, _Member] = {}  # By owner index.
+        self._point_labels = tuple(b"%d" % number for number in range(points))
+        # Owner index -> a name, a name index that tells namesakes apart, and the points claimed.
+        self._members: dict[int, tuple[bytes, int, tuple[int, ...]]] = {}
         self._names: set[tuple[bytes, int]] = set()  # Each member's name and name index.
-        self._claims: dict[int, list[int]] = {}  # Point -> owner indexes, oldest first.
+        self._holders: dict[int, int] = {}  # Point -> owner index.
+        self._waiting: dict[int, list[int]] = {}  # Point -> its other claims, oldest first.
         self._is_point = bytearray(self._table.size + 1)  # Searched for neighbours: no sorting.
 
     def add(self, consumer: Consumer, *, name: str | None = None) -> Impact[Consumer]:
@@ -55,9 +50,8 @@ class HashRing(Selector[Consumer]):
         with self._lock:
             consumers = {index: consumer for consumer, index in self._table.members.items()}
             return {
-                point: [consumers[index] for index in queue]
-                for point, queue in sorted(self._claims.items())
-                if len(queue) > 1
+                point: [consumers[index] for index in (self._holders[point], *waiting)]
+                for point, waiting in sorted(self._waiting.items())
             }
 
     def _claim(self, name: bytes, index: int) -> list[Run]:
@@ -65,54 +59,50 @@ class HashRing(Selector[Consumer]):
         prefix = b"%b\0%d\0" % (name, name_index)
         points = set(map(self.slot, [prefix + label for label in self._point_labels]))
         self._names.add((name, name_index))
-        self._members[index] = _Member(name, name_index, points)
+        self._members[index] = (name, name_index, tuple(points))
 
-        won = {}
+        holders, is_point = self._holders, self._is_point
+        won = []
         for point in points:
-            if point in self._claims:
-                self._claims[point].append(index)
+            if is_point[point]:
+                self._waiting.setdefault(point, []).append(index)
             else:
-                self._claims[point] = [index]
-                self._is_point[point] = True
-                won[point] = index
+                holders[point] = index
+                is_point[point] = 1
+                won.append(point)
         return self._arcs(won)
 
     def _release(self, index: int) -> list[Run]:
         name, name_index, points = self._members.pop(index)
         self._names.remove((name, name_index))
 
-        claims, is_point = self._claims, self._is_point
+        holders, waiting, is_point = self._holders, self._waiting, self._is_point
         held = []
         for point in points:
-            queue = claims[point]
-            if queue[0] == index:
+            if point not in waiting:
+                del holders[point]
+                is_point[point] = 0
                 held.append(point)
-            queue.remove(index)
-            if not queue:
-                del claims[point]
-                is_point[point] = False
-        if not claims:
+                continue
+            if holders[point] == index:
+                holders[point] = waiting[point].pop(0)
+                held.append(point)
+            else:
+                waiting[point].remove(index)
+            if not waiting[point]:
+                del waiting[point]
+        if not holders:
             return [(1, len(is_point) - 1, NOBODY)]
 
-        # The heir is the next claim on the same point, or else the holder of the next point.
-        heirs = {}
-        for point in held:
-            successor = is_point.find(True, point)
-            if successor < 0:
-                successor = is_point.find(True)
-            heirs[successor] = claims[successor][0]
-        return self._arcs(heirs)
+        # A point's arc is now in that of the lowest point at or after it, wrapping around.
+        point_from, lowest = is_point.find, is_point.find(1)
+        return self._arcs([heir if (heir := point_from(1, at)) > 0 else lowest for at in held])
 
-    def _arcs(self, holders: dict[int, int]) -> list[Run]:
+    def _arcs(self, points: list[int]) -> list[Run]:
         """Return the runs that give each of these points' arcs to its holder."""
-        point_before, size = self._is_point.rfind, len(self._is_point) - 1
-        runs = []
-        for point, holder in holders.items():
-            previous = point_before(True, 0, point)
-            if previous < 0:
-                previous = 0
-                highest = point_before(True)
-                if highest < size:
-                    runs.append((highest + 1, size, holder))
-            runs.append((previous + 1, point, holder))
+        holders, point_before = self._holders, self._is_point.rfind
+        runs = [(point_before(1, 0, at) + 1 or 1, at, holders[at]) for at in set(points)]
+        lowest, highest, size = self._is_point.find(1), point_before(1), len(self._is_point) - 1
+        if highest < size and lowest in points:
+            runs.append((highest + 1, size, holders[lowest]))
         return runs

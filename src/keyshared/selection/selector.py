@@ -25,7 +25,8 @@ class Selector(View[Consumer], ABC):
     """Says which consumer owns each slot. Any thread may read it or change it at any time.
 
     A subclass only decides which slots move. It knows a consumer by its owner index: a small
-    number that is the consumer's own until it leaves.
+    number that is the consumer's own until it leaves. What it keeps in `__slots__`, as
+    built-in containers and immutable values, is pickled and copied with no further work.
     """
 
     __slots__ = ("_lock",)
@@ -48,9 +49,21 @@ class Selector(View[Consumer], ABC):
             owners[index] = None
             return self._publish(members, owners, self._release(index))
 
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._lock = threading.Lock()
+        super().__setstate__(state)
+
     @abstractmethod
     def _release(self, index: int) -> Iterable[Run]:
         """Forget a leaver, and return the new owners of its slots. The lock is held."""
+
+    def _overhang(self) -> tuple[Run, ...]:
+        """Return all that is owned outside the table's cells. The lock is held."""
+        return ()
 
     def _admit(self, consumer: Consumer, claim: Callable[[int], Iterable[Run]]) -> Impact[Consumer]:
         """Do the work of `add`. Under the lock, `claim` gets the joiner's owner index.
@@ -65,7 +78,7 @@ class Selector(View[Consumer], ABC):
         self, members: dict[Consumer, int], owners: list[Consumer | None], runs: Iterable[Run]
     ) -> Impact[Consumer]:
         before = self._table
-        self._table = after = before.patched(members, tuple(owners), runs)
+        self._table = after = before.patched(members, tuple(owners), runs, self._overhang())
         return impact_between(before, after)
 
 

@@ -1,9 +1,14 @@
 """The read path that every selector shares with its snapshots."""
 
-from typing import final
+import copyreg
+from array import array
+from collections.abc import Iterable
+from typing import Any, final
 
 from ._backend import Reader, Table
-from ._types import Consumer
+from ._columns import ArrowArray, ArrowStream, hashes_of
+from ._pickling import restore, state_of
+from ._types import Consumer, Key
 from .ranges import Range, impact_between
 
 
@@ -11,6 +16,20 @@ class View(Reader[Consumer]):
     """Adds the reports to the core's lookups. Each method reads `_table` once, with no lock."""
 
     __slots__ = ("__weakref__",)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith(f"{__package__}."):  # A user's class may override lookups.
+            cls._adopt_lookups()
+
+    def indexes(self, keys: Iterable[Key | None] | ArrowArray | ArrowStream, /) -> "array[int]":
+        """Return the index of each key's owner in the snapshot's `consumers`, as 32-bit integers.
+
+        A key with no owner gives -1, and so does None or a null. NumPy and Arrow columns are read
+        in place, and `numpy.asarray` takes the result without a copy. If members may change
+        meanwhile, call this on a snapshot, so that its `consumers` are the ones meant.
+        """
+        return array("i", self._table.places(hashes_of(keys)))
 
     def ranges(self) -> dict[Consumer, list[Range]]:
         """Return each consumer's slots as ascending runs. One that owns nothing is left out."""
@@ -20,6 +39,16 @@ class View(Reader[Consumer]):
     def snapshot(self) -> "Snapshot[Consumer]":
         """Return the table as it is now, which no later change affects. Nothing is copied."""
         return Snapshot(self._table)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Made blank and filled in later, so that a consumer may refer to its selector.
+        return copyreg.__newobj__, (type(self),), self.__getstate__()  # type: ignore[attr-defined]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return state_of(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore(self, state)
 
     def __len__(self) -> int:
         return len(self._table.members)
