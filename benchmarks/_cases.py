@@ -83,7 +83,6 @@ def read(impact):
 CASES = {
     "key": {
         "HashRing.select": (hash_ring, SELECT),
-        "HashRing.select, bound first": (hash_ring, "f = ring.select\nfor key in keys: f(key)"),
         "HashRing.select_many": (hash_ring, "ring.select_many(keys)"),
         "Balanced.select": (balanced, SELECT),
         "mmh3.hash alone": (hash_ring, "for key in keys: mmh3.hash(key)"),

@@ -23,7 +23,8 @@ import _plot
 from keyshared.selection import BACKEND
 
 HERE = Path(__file__).resolve().parent
-FREE_THREADED = HERE.parent / ".venv-free-threaded" / "bin" / "python"
+FREE_THREADED = HERE.parent / ".venv-free-threaded"
+SOURCE = HERE.parent / "src" / "keyshared" / "selection"
 PLOT = HERE.parent / "docs" / "selection.svg"
 
 PARTS = ("key", "slot", "change", "balance", "threads")
@@ -151,10 +152,15 @@ def balance(panels):
 
 
 def threads():
-    if not FREE_THREADED.exists():
-        print("\nSkipped two threads: `make test-free-threaded` sets up the Python for them")
+    # That Python has a copy of the package, which does not follow edits.
+    copies = FREE_THREADED.glob("lib/*/site-packages/keyshared/selection/_core.*.so")
+    sources = (path for path in SOURCE.iterdir() if path.suffix in (".c", ".h", ".py"))
+    edited = max(path.stat().st_mtime for path in sources)
+    if not any(copy.stat().st_mtime >= edited for copy in copies):
+        print("\nSkipped two threads: no current free-threaded build; `make test-free-threaded`")
         return []
-    report = json.loads(subprocess.check_output([FREE_THREADED, HERE / "_readers.py"]))
+    python = FREE_THREADED / "bin" / "python"
+    report = json.loads(subprocess.check_output([python, HERE / "_readers.py"]))
     print_table(
         [f"Million keys a second, Python {report['python']}t", "1 thread", "2 threads", "Ratio"],
         (
