@@ -43,7 +43,8 @@ lint: $(VENV)/.package $(VENV)/.group-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# A missed target fails the whole, but only after every script has shown its figures.
+# The two-thread figure needs `make test-free-threaded` first. A missed target fails the whole,
+# but only after every script has shown its figures.
 bench: $(VENV)/.package $(VENV)/.group-bench $(VENV)/.flights
 	@status=0; for script in benchmarks/[!_]*.py; do \
 		echo "== $$script"; $(BIN)/python $$script || status=1; \

@@ -13,10 +13,10 @@ ROUNDS = 25
 PASSES = 40
 
 
-def new_ring():
+def new_ring(make_consumer=str):
     ring = HashRing(points=100)
     for number in range(50):
-        ring.add(f"consumer-{number}")
+        ring.add(make_consumer(f"consumer-{number}"))
     return ring
 
 
@@ -48,10 +48,12 @@ def keys_per_second(threads, lookup, get_ring):
 def main():
     if sys._is_gil_enabled():
         sys.exit("the GIL is on")
-    shared = new_ring()
+    shared, immortal = new_ring(), new_ring(sys.intern)
     cases = {
         "select, one ring": (select, lambda: shared),
         "select_many, one ring": (select_many, lambda: shared),
+        # Interned strings have no reference count to fight over.
+        "select, one ring of interned names": (select, lambda: immortal),
         # Nothing is shared here, so this is as well as the machine can scale.
         "select, a ring for each thread": (select, new_ring),
     }

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import pytest
 
-from keyshared import HashRing, Pool, Retry, Stats
+from keyshared import HashRing, Pool, Retry, Stats, StickyRanges
 from tests.pool.support import ONCE, Witness, pause, round_robin, running, until, wait_until
 
 with_and_without_a_selector = pytest.mark.parametrize(
@@ -168,6 +168,7 @@ def test_handlers_see_the_callers_context(handler_from):
         ("on_failure", "ignore", ValueError),
         ("on_result", "print", TypeError),
         ("selector", HashRing, TypeError),
+        ("selector", StickyRanges(), TypeError),
     ],
 )
 def test_a_bad_option_is_named(option, value, error):

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from keyshared._checks import check_callable, check_count, check_number
 from keyshared.dispatch.retry import Retry
 from keyshared.pool.message import Message
-from keyshared.selection import Selector
+from keyshared.selection import Selector, StickyRanges
 
 OnFailure = Literal["stop", "hold", "skip"]
 
@@ -50,5 +50,7 @@ class Settings:
             return
         if not isinstance(self.selector, Selector):
             raise TypeError(f"selector must be a selector, like HashRing(), not {self.selector!r}")
+        if isinstance(self.selector, StickyRanges):
+            raise TypeError("selector cannot be StickyRanges: the pool has no ranges to give")
         if len(self.selector):
             raise ValueError("selector must be empty and unshared: the pool adds its workers")
