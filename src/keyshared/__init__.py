@@ -2,7 +2,9 @@
 
 from keyshared.dispatch.retry import Retry
 from keyshared.pool.backlog import Stats
+from keyshared.pool.batch import Batch
 from keyshared.pool.errors import HandlerError, RetryAfter, Skip
+from keyshared.pool.lanes import Lane
 from keyshared.pool.message import Message
 from keyshared.pool.pool import Pool
 from keyshared.selection import (
@@ -19,9 +21,11 @@ from keyshared.selection import (
 __all__ = [
     "AutoSplit",
     "Balanced",
+    "Batch",
     "HandlerError",
     "HashRing",
     "Impact",
+    "Lane",
     "Message",
     "Pool",
     "Range",

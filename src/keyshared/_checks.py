@@ -24,6 +24,11 @@ def check_number(name: str, value: object, *, least: float = 0, above: bool = Fa
         raise ValueError(f"{name} must be a finite number {bound}, not {value}")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
 def check_callable(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")

@@ -31,8 +31,8 @@ def test_a_seed_replays_its_run():
 def test_the_simulation_fails_without_draining():
     class NeverDrains(Dispatcher):
         @staticmethod
-        def _is_draining(lane, owner):
-            return False
+        def _may_enter(lane, owner):
+            return True
 
     with pytest.raises(AssertionError, match="exclusive: a key is at two consumers"):
         simulate(range(20), NeverDrains)

@@ -11,4 +11,4 @@ def handler_from(request):
 
 @pytest.fixture
 def quick_commits(monkeypatch):
-    monkeypatch.setattr("keyshared.pool.run.COMMIT_INTERVAL", 0.005)
+    monkeypatch.setattr("keyshared.pool.commits.COMMIT_INTERVAL", 0.005)

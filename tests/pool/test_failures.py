@@ -103,9 +103,9 @@ class TestOneKeyAlwaysFails:
         assert [message.value for message in dead] == list(range(2_000))
         assert len(self.source.saved_as_finished) == 10_000
 
-    def test_held_messages_that_fill_the_window_stop_the_run(self, pool_with):
-        with pytest.raises(HandlerError, match=r"held messages fill the window of 100.*key-3"):
-            pool_with(retry=ONCE, on_failure="hold", window=100).run(self.source)
+    def test_held_messages_that_fill_the_look_ahead_stop_the_run(self, pool_with):
+        with pytest.raises(HandlerError, match=r"held messages fill the look-ahead of 100.*key-3"):
+            pool_with(retry=ONCE, on_failure="hold", window=20, look_ahead=100).run(self.source)
         assert len(self.source.saved_as_finished) >= 4 * 99
 
 

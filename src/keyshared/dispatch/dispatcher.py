@@ -16,7 +16,7 @@ from typing import Any, Generic
 
 from keyshared.dispatch.lane import Consumer, Lane, Seat
 from keyshared.dispatch.ticket import AnyTicket, TicketQueue
-from keyshared.selection import Range, Selector
+from keyshared.selection import Impact, Range, Selector
 
 
 class Dispatcher(Generic[Consumer, AnyTicket]):
@@ -51,16 +51,14 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
 
         The options go to the selector. If that refuses, nothing changes.
         """
-        seat = self._seats.get(consumer)
-        if seat is not None and not seat.retired:
-            raise ValueError(f"{consumer!r} has already joined")
-        gained = {} if self._selector is None else self._selector.add(consumer, **options).gained
-        if seat is None:
-            seat = self._seats[consumer] = Seat(consumer)
-            self._ready_queues[seat.ready.token] = seat.ready
-        seat.retired = False
-        self._offer(seat)
-        self._review_slots(gained)
+        self._refuse_members([consumer])
+        impacts = [] if self._selector is None else [self._selector.add(consumer, **options)]
+        self._seat([consumer], impacts)
+
+    def join_all(self, consumers: list[Consumer]) -> None:
+        """Like `join` for each, which some selectors can do much faster at once."""
+        self._refuse_members(consumers)
+        self._seat(consumers, [] if self._selector is None else self._selector._add_all(consumers))
 
     def retire(self, consumer: Consumer) -> None:
         """Give a consumer nothing more, but let it finish what it holds."""
@@ -138,11 +136,11 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
             assert self.holder_of(ticket) is not None, "the message is already finished"
             self._withdrawn.add(ticket.arrival)
 
-    def take_deliveries(self) -> list[tuple[Consumer, AnyTicket]]:
-        """Put in flight all that may go out now, and return it in the order to send it."""
+    def take_deliveries(self, *, limit: int = -1) -> list[tuple[Consumer, AnyTicket]]:
+        """Put in flight all that may go out now, or `limit` of it, in the order to send it."""
         deliveries: list[tuple[Consumer, AnyTicket]] = []
         for_anyone = self._ready_for_anyone
-        while True:
+        while len(deliveries) != limit:
             if self._due:
                 seat = self._due.popitem()[0]
                 queue = seat.ready
@@ -155,13 +153,37 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
                 seat = self._free.popitem(last=False)[0]
                 queue = for_anyone
             else:
-                return deliveries
+                break
             ticket = queue.pop()
             self._launch(self._lanes[ticket.lane], ticket, seat)
             seat.permits -= ticket.cost
             if seat.permits > 0:
                 self._offer(seat)
             deliveries.append((seat.consumer, ticket))
+        return deliveries
+
+    # Batches: more messages for a delivery that has been taken. They use no permit.
+
+    def take_follower(self, lane_id: Hashable) -> AnyTicket | None:
+        """Put the next message of a lane in flight at its holder, past `in_flight_per_key`."""
+        lane = self._lanes[lane_id]
+        assert lane.holder is not None, "the lane is not in flight"
+        ticket = lane.head
+        if ticket is None or lane.paused_until is not None or self.is_draining(lane):
+            return None
+        self._unready(lane)
+        self._launch(lane, ticket, lane.holder)
+        return ticket
+
+    def take_another(self, consumer: Consumer) -> AnyTicket | None:
+        """Put in flight the oldest ready message that the consumer may take."""
+        seat = self._seats[consumer]
+        queues = [queue for queue in (seat.ready, self._ready_for_anyone) if queue.count]
+        if seat.retired or not queues:
+            return None
+        ticket = min(queues, key=lambda queue: queue.peek().arrival).pop()
+        self._launch(self._lanes[ticket.lane], ticket, seat)
+        return ticket
 
     # Time
 
@@ -175,6 +197,13 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
         """Resume the lanes whose time has come."""
         while (wake := self.next_wake()) is not None and wake <= now:
             self.resume(heappop(self._timers)[2])
+
+    def pause(self, lane_id: Hashable, until: float) -> None:
+        """Keep a lane's waiting messages back until then, or until `resume`."""
+        lane = self._lanes[lane_id]
+        assert lane.head is not None, "no message of the lane waits"
+        self._unready(lane)
+        self._pause(lane, lane.head, until)
 
     def resume(self, lane_id: Hashable) -> None:
         """End a lane's pause now."""
@@ -200,6 +229,23 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
         """A consumer's messages in flight, by arrival. For reading only."""
         return self._seats[consumer].in_flight
 
+    def arrivals_in_flight(self) -> set[int]:
+        return {arrival for seat in self._seats.values() for arrival in seat.in_flight}
+
+    def owner_of(self, lane: Lane[Consumer, AnyTicket]) -> Consumer | None:
+        """The one consumer that the lane's waiting messages must go to, if there is one."""
+        head = lane.head
+        if self._selector is None or head is None or head.key is None:
+            return None
+        return self._selector.select(head.key)
+
+    def is_draining(self, lane: Lane[Consumer, AnyTicket]) -> bool:
+        """Whether messages wait only because the holder is not, or no longer, the owner."""
+        holder = lane.holder
+        if holder is None or lane.head is None:
+            return False
+        return holder.retired or self.owner_of(lane) not in (None, holder.consumer)
+
     @property
     def has_free_consumer(self) -> bool:
         return bool(self._free)
@@ -217,7 +263,7 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
             if owner is None:
                 return None
             seat = self._seats[owner]
-            if self._is_draining(lane, seat):
+            if not self._may_enter(lane, seat):
                 return None
         elif lane.holder is not None:
             seat = lane.holder
@@ -228,8 +274,8 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
         return seat.ready
 
     @staticmethod
-    def _is_draining(lane: Lane[Consumer, AnyTicket], owner: Seat[Consumer, AnyTicket]) -> bool:
-        return lane.holder is not None and lane.holder is not owner
+    def _may_enter(lane: Lane[Consumer, AnyTicket], owner: Seat[Consumer, AnyTicket]) -> bool:
+        return lane.holder is None or lane.holder is owner
 
     def _review(self, lane: Lane[Consumer, AnyTicket]) -> None:
         """Move the lane's head to where the rule now wants it."""
@@ -267,6 +313,20 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
             self._ready_queues[lane.head.place].remove(lane.head)
 
     # Bookkeeping
+
+    def _refuse_members(self, consumers: list[Consumer]) -> None:
+        for consumer in consumers:
+            if consumer in self._seats and not self._seats[consumer].retired:
+                raise ValueError(f"{consumer!r} has already joined")
+
+    def _seat(self, joiners: list[Consumer], impacts: list[Impact[Consumer]]) -> None:
+        for consumer in joiners:
+            seat = self._seats.setdefault(consumer, Seat(consumer))
+            self._ready_queues[seat.ready.token] = seat.ready
+            seat.retired = False
+            self._offer(seat)
+        for impact in impacts:
+            self._review_slots(impact.gained)
 
     def _offer(self, seat: Seat[Consumer, AnyTicket]) -> None:
         if seat.permits > 0 and not seat.retired:

@@ -2,21 +2,23 @@
 
 import itertools
 import math
-import operator
 import time
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from keyshared.dispatch.dispatcher import Dispatcher
-from keyshared.dispatch.ticket import Ticket
+from keyshared.pool.entry import Cohort, Entry
+from keyshared.pool.keys import key_bytes, original_key
 from keyshared.pool.message import Message
+from keyshared.pool.payloads import Payloads
 
 AGE_RESOLUTION = 0.01
 HELD_KEYS_SHOWN = 100
+HELD = math.inf  # A held lane is paused until then.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -26,12 +28,13 @@ class Stats:
     Attributes:
         finished: Messages that the handler completed.
         skipped: Messages that were dead-lettered.
-        in_flight: Messages in a call, or in the callback that follows it.
+        in_flight: Messages in a call, in a batch that is filling, or in the callback that follows.
         waiting: Messages that wait for their key, a worker or a retry.
         held: Failed messages that were held, and the later ones of their keys.
         retries: Calls that failed and were due to be made again.
+        spilled: Unfinished messages whose payloads are on disk.
         oldest_age: Seconds since the oldest unfinished message was read; 0 with none.
-        held_keys: The first 100 held keys.
+        held_keys: Up to 100 of the held keys.
     """
 
     finished: int = 0
@@ -40,47 +43,22 @@ class Stats:
     in_flight: int = 0
     waiting: int = 0
     held: int = 0
+    spilled: int = 0
     oldest_age: float = 0.0
     held_keys: tuple[Any, ...] = ()
-
-
-class Cohort:
-    """Messages read at about one time. Sharing a timestamp keeps tickets small."""
-
-    __slots__ = ("read_at", "unfinished")
-
-    def __init__(self, read_at: float) -> None:
-        self.read_at = read_at
-        self.unfinished = 0
-
-
-class Entry(Ticket, kw_only=True):
-    message: Message
-    cohort: Cohort
-
-
-def key_bytes(key: object) -> bytes:
-    """The one form of a key: 17, "17" and b"17" are the same."""
-    if isinstance(key, str):
-        return key.encode()
-    if isinstance(key, bytes):
-        return key
-    if hasattr(key, "__index__") and not isinstance(key, bool):
-        return b"%d" % operator.index(key)
-    raise TypeError(f"a key must be str, bytes or int, not {type(key).__name__}")
 
 
 class Backlog:
     """Changed on the run's loop only. `stats` takes no lock, so a signal handler may call it."""
 
     def __init__(self, dispatcher: Dispatcher[str, Entry]) -> None:
-        self._dispatcher = dispatcher
+        self.dispatcher = dispatcher
+        self.payloads = Payloads()
         self._arrivals = itertools.count()
         self._cohorts: OrderedDict[Cohort, None] = OrderedDict()
         self._newest = Cohort(-math.inf)
         self._oldest_read_at: float | None = None
-        self.failures: dict[Hashable, tuple[Message, BaseException]] = {}  # of the held lanes
-        self._held_keys: list[Any] = []
+        self._held_keys: dict[Hashable, Any] = {}  # by lane
         self.unfinished = 0
         self.in_flight = 0
         self.finished = 0
@@ -92,7 +70,7 @@ class Backlog:
         now = time.monotonic()
         if now - self._newest.read_at > AGE_RESOLUTION:
             self._newest = Cohort(now)
-        cohort = self._newest
+        cohort, in_window = self._newest, self.payloads.in_window
         for message in messages:
             arrival = next(self._arrivals)
             try:
@@ -104,43 +82,74 @@ class Backlog:
                     f"at position {message.position}: the key {message.key!r} has no UTF-8 form"
                 ) from None
             lane = arrival if key is None else key
-            self._dispatcher.add(Entry(arrival, key, lane, message=message, cohort=cohort))
+            entry = in_window[arrival] = Entry(
+                arrival, key, lane, message=message, key_type=type(message.key), cohort=cohort
+            )
+            self.dispatcher.add(entry)
             self.unfinished += 1
-            if lane in self.failures:
+            if self.held and self.is_held(lane):
                 self.held += 1
             if not cohort.unfinished:
                 self._cohorts[cohort] = None
                 self._note_oldest()
             cohort.unfinished += 1
 
+    # What becomes of a message in flight
+
     def finish(self, entry: Entry, *, skipped: bool = False) -> None:
-        self._dispatcher.ack(entry)
+        self.dispatcher.ack(entry)
         self.in_flight -= 1
-        self.unfinished -= 1
         if skipped:
             self.skipped += 1
         else:
             self.finished += 1
-        entry.cohort.unfinished -= 1
-        if not entry.cohort.unfinished:
-            del self._cohorts[entry.cohort]
-            self._note_oldest()
+        self._forget(entry)
 
-    def put_back(self, entry: Entry, *, until: float | None = None) -> None:
-        self._dispatcher.nack(entry, until=until)
-        self.in_flight -= 1
+    def put_back(self, entries: Sequence[Entry], *, until: float | None = None) -> None:
+        for entry in entries:
+            self.dispatcher.nack(entry, until=until)
+        self.in_flight -= len(entries)
 
-    def retry(self, entry: Entry, *, until: float, attempt: int) -> None:
-        entry.message = msgspec.structs.replace(entry.message, attempt=attempt)
-        self.retries += 1
-        self.put_back(entry, until=until)
+    def note_failure(self, entries: Sequence[Entry], error: BaseException) -> None:
+        """Keep the error with the first of these messages in each lane."""
+        for first in {entry.lane: entry for entry in reversed(entries)}.values():
+            self.payloads.errors[first.arrival] = error
 
-    def hold(self, entry: Entry, error: BaseException) -> None:
-        self.put_back(entry, until=math.inf)
-        self.failures[entry.lane] = (entry.message, error)
-        self.held += self._dispatcher.lanes[entry.lane].depth
-        if len(self._held_keys) < HELD_KEYS_SHOWN:
-            self._held_keys.append(entry.message.key)
+    def set_attempt(self, entries: Sequence[Entry], attempt: int) -> None:
+        for entry in entries:
+            entry.message = msgspec.structs.replace(self.payloads.load(entry), attempt=attempt)
+
+    # Held lanes
+
+    def is_held(self, lane_id: Hashable) -> bool:
+        lane = self.dispatcher.lanes.get(lane_id)
+        return lane is not None and lane.paused_until == HELD
+
+    def hold(self, entries: Sequence[Entry]) -> None:
+        """Hold the one lane of these messages in flight."""
+        self.set_attempt(entries[1:], 1)  # The first shows its attempts until it is resumed.
+        self.put_back(entries, until=HELD)
+        self.held += self.dispatcher.lanes[entries[0].lane].depth
+        self._name_held(entries[0])
+
+    def resume(self, lane_id: Hashable) -> None:
+        lane = self.dispatcher.lanes[lane_id]
+        assert lane.head is not None
+        self.set_attempt([lane.head], 1)
+        self.held -= lane.depth
+        self.dispatcher.resume(lane_id)
+        self._unname_held(lane_id)
+
+    def drop_held(self, entry: Entry) -> None:
+        """Count the head of a held lane as skipped. The rest stay held."""
+        self.dispatcher.withdraw(entry)
+        self.held -= 1
+        self.skipped += 1
+        self._forget(entry)
+        if entry.lane in self.dispatcher.lanes:
+            self.dispatcher.pause(entry.lane, HELD)
+        else:
+            self._unname_held(entry.lane)
 
     def stats(self) -> Stats:
         oldest = self._oldest_read_at
@@ -151,9 +160,30 @@ class Backlog:
             in_flight=self.in_flight,
             waiting=max(0, self.unfinished - self.in_flight - self.held),
             held=self.held,
+            spilled=self.payloads.on_disk.count,
             oldest_age=0.0 if oldest is None else time.monotonic() - oldest,
-            held_keys=tuple(self._held_keys),
+            held_keys=tuple(self._held_keys.copy().values()),
         )
+
+    def _forget(self, entry: Entry) -> None:
+        self.payloads.forget(entry)
+        self.unfinished -= 1
+        entry.cohort.unfinished -= 1
+        if not entry.cohort.unfinished:
+            del self._cohorts[entry.cohort]
+            self._note_oldest()
 
     def _note_oldest(self) -> None:
         self._oldest_read_at = next(iter(self._cohorts)).read_at if self._cohorts else None
+
+    def _name_held(self, entry: Entry) -> None:
+        if len(self._held_keys) < HELD_KEYS_SHOWN:
+            self._held_keys[entry.lane] = original_key(entry.key, entry.key_type)
+
+    def _unname_held(self, lane_id: Hashable) -> None:
+        self._held_keys.pop(lane_id, None)
+        if self.held and not self._held_keys:
+            lanes = self.dispatcher.lanes.values()
+            heads = (lane.head for lane in lanes if lane.paused_until == HELD and lane.head)
+            for head in itertools.islice(heads, HELD_KEYS_SHOWN):
+                self._name_held(head)

@@ -3,21 +3,33 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable
+from typing import Any
 
-from keyshared.pool.backlog import Entry
+from keyshared.pool.control import Control
+from keyshared.pool.entry import Entry
 from keyshared.pool.settings import Settings
 
 
 class Call:
-    """One attempt at one message, from its delivery to its outcome."""
+    """One attempt at one message or batch, from its delivery to its outcome."""
 
-    __slots__ = ("began", "entry", "error", "replaced", "result", "timed_out", "timer", "worker")
+    __slots__ = (
+        "argument",
+        "began",
+        "entries",
+        "error",
+        "replaced",
+        "result",
+        "timed_out",
+        "timer",
+        "worker",
+    )
 
-    def __init__(self, worker: str, entry: Entry) -> None:
+    def __init__(self, worker: str, entries: list[Entry], argument: object) -> None:
         self.worker = worker
-        self.entry = entry
+        self.entries = entries
+        self.argument = argument
         self.began: float | None = None
         self.result: Any = None
         self.error: BaseException | None = None
@@ -26,36 +38,28 @@ class Call:
         self.replaced = False  # Its worker already runs on another task or thread.
 
 
-class Employer(Protocol):
-    """What a crew needs of its run."""
-
-    stopping: bool
-    closing: bool
-    seconds_blocked: float  # How long plain callbacks have kept the loop from its tasks.
-
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
-
-    async def settle(self, call: Call) -> None: ...
+Settle = Callable[[Call], Awaitable[None]]
 
 
 class Crew(ABC):
     """Gives each worker a task or a thread. Every method is called on the run's loop."""
 
-    def __init__(self, settings: Settings, run: Employer) -> None:
-        self._handler: Callable[..., Any] = settings.handler
-        self._run = run
+    def __init__(self, settings: Settings, control: Control, settle: Settle) -> None:
+        self._settings = settings
+        self._control = control
+        self._settle = settle
 
     def clock(self) -> float:
-        """The time by which a call's timeout is measured."""
+        """The time by which a call's length is measured."""
         return time.monotonic()
 
     @abstractmethod
-    def hire(self, worker: str) -> None:
+    def hire(self, worker: str, on_ready: Callable[[], None]) -> None:
         """Start a task or thread for a worker that is new, or whose last call timed out."""
 
     @abstractmethod
     def dismiss(self, worker: str) -> None:
-        """End the task or thread of a worker that has no call."""
+        """End a worker's task or thread once it has no call."""
 
     @abstractmethod
     def assign(self, call: Call) -> None:
@@ -67,3 +71,6 @@ class Crew(ABC):
 
         The task or thread that makes the call ends with it.
         """
+
+    async def close(self, patience: float) -> None:  # noqa: B027
+        """Wait for the dismissed workers that are not among the run's tasks."""

@@ -15,7 +15,7 @@ async def run_on_this_loop(run: Run) -> None:
     try:
         await run.work()
     finally:
-        run.stopping = True
+        run.control.stopping = True
         closing = asyncio.create_task(run.close())
         cancellation = None
         while not closing.done():  # A cancellation waits until the cursor is saved.
@@ -45,7 +45,7 @@ def _run_here(run: Run) -> None:
     try:
         _complete(loop, run.work())
     finally:
-        run.stopping = True
+        run.control.stopping = True
         with contextlib.closing(loop):
             _complete(loop, run.close())
             _complete(loop, _clean_up())
@@ -86,5 +86,5 @@ def _run_beside_a_loop(run: Run) -> None:
         outcome.result()
     finally:
         if not outcome.done():  # Interrupted: have the cursor saved first.
-            run.stop(grace=0)
+            run.control.stop(grace=0)
             outcome.exception()

@@ -30,6 +30,14 @@ class HandlerError(Exception):
         return type(self), (str(self), self.message)
 
 
+class ProcessDied(ChildProcessError):
+    """A worker process ended in the middle of a call."""
+
+
+class NotPicklable(TypeError):
+    """Something cannot pass to or from a worker process. Trying again would not help."""
+
+
 def describe_failure(message: Message, error: BaseException) -> str:
     attempts = "1 attempt" if message.attempt == 1 else f"{message.attempt} attempts"
     return (

@@ -1,79 +1,201 @@
 """The public face of the pool."""
 
 import contextlib
+import os
 import threading
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
-from typing import Any, SupportsIndex
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any, Generic, TypedDict, Unpack, get_args, overload
+
+from typing_extensions import TypeVar
 
 from keyshared._checks import check_count, check_number
 from keyshared.dispatch.retry import Retry
 from keyshared.pool.backlog import Stats
+from keyshared.pool.batch import Batch
 from keyshared.pool.driver import run_blocking, run_on_this_loop
 from keyshared.pool.iterables import as_source
+from keyshared.pool.keys import Key, key_bytes
+from keyshared.pool.lanes import Lane, State, explain, oldest_lanes
 from keyshared.pool.message import Message
-from keyshared.pool.run import Run
+from keyshared.pool.run import Cure, Run
 from keyshared.pool.settings import MAX_WORKERS, OnFailure, Settings
 from keyshared.pool.source import Source
 from keyshared.selection import Selector
 
-Pair = tuple[str | bytes | SupportsIndex | None, Any]
-AnySource = Source | Iterable[Pair] | AsyncIterable[Pair]
+Value = TypeVar("Value", default=Any)
+Result = TypeVar("Result", default=Any)
+Resource = TypeVar("Resource", default=Any)
 
+AnySource = Source | Iterable[tuple[Key | None, Value]] | AsyncIterable[tuple[Key | None, Value]]
+PlainResource = Callable[[], AbstractContextManager[Resource]]
+AnyResource = Callable[[], AbstractContextManager[Resource] | AbstractAsyncContextManager[Resource]]
+
+DEFAULT_WORKERS = 64
 _DEFAULT_RETRY = Retry()
 
 
-class Pool:
+class _Options(TypedDict, Generic[Value, Result], total=False):
+    """The options that are the same for every shape of handler."""
+
+    workers: int | None
+    processes: bool
+    selector: Selector[Any] | None
+    retry: Retry
+    timeout: float | None
+    rate: float | None
+    on_failure: OnFailure
+    on_result: Callable[[Message[Value], Result], object] | None
+    dead_letter: Callable[[Message[Value], BaseException], object] | None
+    before_commit: Callable[[], object] | None
+    window: int
+    look_ahead: int
+
+
+class Pool(Generic[Value]):
     """Calls `handler` on many messages at once, and on one message of each key at a time.
 
     Args:
         handler: Takes a `Message`. An async one runs on tasks, a plain one on threads.
-        workers: The most calls at once.
+        workers: The most calls at once. The default is 64, or one for each CPU with `processes`.
+        processes: Run a plain handler in worker processes, for CPU-bound work.
         selector: An empty selector, to pin each key to one worker.
+        resource: Makes a context manager, which each worker enters once and passes to the handler
+            as a second argument. A worker whose call failed gets a fresh one.
         retry: How often and how soon a failed call is made again.
         timeout: Seconds after which a call counts as failed. It keeps its key until it ends.
+        rate: The most calls started in a second, by all workers together.
+        batch: Give the handler a list of messages. It returns None, or one result for each.
         on_failure: What follows the last attempt. "stop" ends the run with `HandlerError`, "hold"
             leaves the key's messages open and goes on with other keys, and "skip" dead-letters
             the message and goes on with its key.
         on_result: Gets each message and its result, before the key's next call.
         dead_letter: Gets each skipped message and its error.
         before_commit: Called before the source's cursor is saved. Flush your output here.
-        window: The most messages kept in memory.
+        window: The most payloads kept in memory.
+        look_ahead: The most unfinished messages. Behind a stuck key, those past the window wait
+            on disk.
 
     Callbacks may be async, and run one at a time. An exception in one stops the pool.
     """
 
+    # One overload for each shape of handler: batched or not, with a resource or not, async or not.
+    @overload
     def __init__(
         self,
-        handler: Callable[[Message], object],
+        handler: Callable[[Message[Value]], Awaitable[Result]],
         *,
-        workers: int = 64,
+        resource: None = None,
+        batch: None = None,
+        **options: Unpack[_Options[Value, Result]],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        handler: Callable[[Message[Value]], Result],
+        *,
+        resource: None = None,
+        batch: None = None,
+        **options: Unpack[_Options[Value, Result]],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        handler: Callable[[Message[Value], Resource], Awaitable[Result]],
+        *,
+        resource: AnyResource[Resource],
+        batch: None = None,
+        **options: Unpack[_Options[Value, Result]],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        handler: Callable[[Message[Value], Resource], Result],
+        *,
+        resource: PlainResource[Resource],
+        batch: None = None,
+        **options: Unpack[_Options[Value, Result]],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        handler: Callable[[list[Message[Value]]], Awaitable[Sequence[Result] | None]],
+        *,
+        resource: None = None,
+        batch: Batch,
+        **options: Unpack[_Options[Value, Result]],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        handler: Callable[[list[Message[Value]]], Sequence[Result] | None],
+        *,
+        resource: None = None,
+        batch: Batch,
+        **options: Unpack[_Options[Value, Result]],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        handler: Callable[[list[Message[Value]], Resource], Awaitable[Sequence[Result] | None]],
+        *,
+        resource: AnyResource[Resource],
+        batch: Batch,
+        **options: Unpack[_Options[Value, Result]],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        handler: Callable[[list[Message[Value]], Resource], Sequence[Result] | None],
+        *,
+        resource: PlainResource[Resource],
+        batch: Batch,
+        **options: Unpack[_Options[Value, Result]],
+    ) -> None: ...
+
+    def __init__(
+        self,
+        handler: Callable[..., object],
+        *,
+        workers: int | None = None,
+        processes: bool = False,
         selector: Selector[Any] | None = None,
+        resource: Callable[[], object] | None = None,
         retry: Retry = _DEFAULT_RETRY,
         timeout: float | None = None,
+        rate: float | None = None,
+        batch: Batch | None = None,
         on_failure: OnFailure = "stop",
         on_result: Callable[[Message, Any], object] | None = None,
         dead_letter: Callable[[Message, BaseException], object] | None = None,
         before_commit: Callable[[], object] | None = None,
         window: int = 10_000,
+        look_ahead: int = 1_000_000,
     ) -> None:
-        check_count("workers", workers, most=MAX_WORKERS)
-        self._workers = workers
+        if workers is None:
+            workers = _usable_cpus() if processes else DEFAULT_WORKERS
+        self._workers = check_count("workers", workers, most=MAX_WORKERS)
         self._settings = Settings(
             handler=handler,
+            processes=processes,
             selector=selector,
+            resource=resource,
             retry=retry,
             timeout=timeout,
+            rate=rate,
+            batch=batch,
             on_failure=on_failure,
             on_result=on_result,
             dead_letter=dead_letter,
             before_commit=before_commit,
             window=window,
+            look_ahead=look_ahead,
         )
         self._busy = threading.Lock()
         self._run: Run | None = None  # The current run or, for its figures, the last one.
         self._stopped_early = False
 
-    def run(self, source: AnySource) -> Stats:
+    def run(self, source: AnySource[Value]) -> Stats:
         """Work until the source is spent and only held keys remain, or until `stop`.
 
         The source is one of `keyshared.sources`, or an iterable or async iterable of
@@ -83,7 +205,7 @@ class Pool:
             run_blocking(run)
         return run.backlog.stats()
 
-    async def run_async(self, source: AnySource) -> Stats:
+    async def run_async(self, source: AnySource[Value]) -> Stats:
         """Like `run`, on the caller's event loop."""
         with self._running(source) as run:
             await run_on_this_loop(run)
@@ -100,7 +222,7 @@ class Pool:
         if self._run is None:
             self._stopped_early = True
         if self._run is not None:  # Not `else`: the run may have begun between the two tests.
-            self._run.stop(grace)
+            self._run.control.stop(grace)
 
     def resize(self, workers: int) -> None:
         """Change the number of workers. Those that go finish their calls first."""
@@ -113,8 +235,32 @@ class Pool:
         """The figures of the current run, or of the last one."""
         return Stats() if self._run is None else self._run.backlog.stats()
 
+    def explain(self, key: Key) -> Lane | None:
+        """What has become of a key's unfinished messages, or None if it has none."""
+        lane_id = key_bytes(key)
+        return None if self._run is None else explain(self._run.backlog, lane_id)
+
+    def lanes(self, *, state: State | None = None, limit: int = 100) -> list[Lane]:
+        """The keys that have waited longest, oldest first. This looks at every unfinished key."""
+        if state is not None and state not in get_args(State):
+            raise ValueError(f"state must be one of {', '.join(get_args(State))}, not {state!r}")
+        check_count("limit", limit)
+        return [] if self._run is None else oldest_lanes(self._run.backlog, state, limit)
+
+    def resume(self, key: Key) -> bool:
+        """Try a held key again, with fresh attempts. False if no running pool holds it."""
+        return self._cure("resume", key)
+
+    def discard(self, key: Key) -> bool:
+        """Dead-letter all that waits of a held key. False if no running pool holds it."""
+        return self._cure("discard", key)
+
+    def _cure(self, how: Cure, key: Key) -> bool:
+        lane_id = key_bytes(key)
+        return self._run is not None and self._run.cure(how, lane_id)
+
     @contextlib.contextmanager
-    def _running(self, source: AnySource) -> Iterator[Run]:
+    def _running(self, source: AnySource[Value]) -> Iterator[Run]:
         if not self._busy.acquire(blocking=False):
             raise RuntimeError("this pool is already running")
         try:
@@ -123,9 +269,15 @@ class Pool:
             run.resize(self._workers)  # In case another thread has just changed it.
             if self._stopped_early:
                 self._stopped_early = False
-                run.stop(grace=None)
+                run.control.stop(grace=None)
             yield run
-            if run.error is not None:
-                raise run.error
+            if run.control.error is not None:
+                raise run.control.error
         finally:
             self._busy.release()
+
+
+def _usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

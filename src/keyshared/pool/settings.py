@@ -1,11 +1,13 @@
 """A pool's options, checked once."""
 
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from keyshared._checks import check_callable, check_count, check_number
+from keyshared._checks import check_callable, check_count, check_flag, check_number
 from keyshared.dispatch.retry import Retry
+from keyshared.pool.batch import Batch
 from keyshared.pool.message import Message
 from keyshared.selection import Selector, StickyRanges
 
@@ -14,26 +16,43 @@ OnFailure = Literal["stop", "hold", "skip"]
 MAX_WORKERS = 100_000
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+def is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    )
+
+
+@dataclass(kw_only=True, slots=True)
 class Settings:
     handler: Callable[..., Any]
+    processes: bool
     selector: Selector[Any] | None
+    resource: Callable[[], Any] | None
     retry: Retry
     timeout: float | None
+    rate: float | None
+    batch: Batch | None
     on_failure: OnFailure
     on_result: Callable[[Message, Any], object] | None
     dead_letter: Callable[[Message, BaseException], object] | None
     before_commit: Callable[[], object] | None
     window: int
+    look_ahead: int
+    pickled_work: bytes | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         check_callable("handler", self.handler)
-        for name in ("on_result", "dead_letter", "before_commit"):
+        for name in ("resource", "on_result", "dead_letter", "before_commit"):
             if getattr(self, name) is not None:
                 check_callable(name, getattr(self, name))
-        check_count("window", self.window)
-        if self.timeout is not None:
-            check_number("timeout", self.timeout, above=True)
+        self.window = min(
+            check_count("window", self.window), check_count("look_ahead", self.look_ahead)
+        )
+        for name in ("timeout", "rate"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), above=True)
+        if self.batch is not None and not isinstance(self.batch, Batch):
+            raise TypeError(f"batch must be a Batch, like Batch(size=100), not {self.batch!r}")
         if self.on_failure not in get_args(OnFailure):
             raise ValueError(
                 f'on_failure must be "stop", "hold" or "skip", not {self.on_failure!r}'
@@ -44,6 +63,8 @@ class Settings:
                 "and Retry(attempts=None) retries for ever"
             )
         self.check_selector()
+        self._check_processes()
+        self._check_signature()
 
     def check_selector(self) -> None:
         if self.selector is None:
@@ -54,3 +75,30 @@ class Settings:
             raise TypeError("selector cannot be StickyRanges: the pool has no ranges to give")
         if len(self.selector):
             raise ValueError("selector must be empty and unshared: the pool adds its workers")
+
+    def _check_processes(self) -> None:
+        check_flag("processes", self.processes)
+        if not self.processes:
+            return
+        if is_async(self.handler):
+            raise TypeError("processes=True needs a plain handler, not an async one")
+        from keyshared.pool.processes import pickled_work
+
+        self.pickled_work = pickled_work(self.handler, self.resource)
+
+    def _check_signature(self) -> None:
+        """Otherwise every call would fail, and with "skip" every message be dead-lettered."""
+        arguments = ["message" if self.batch is None else "messages"]
+        if self.resource is not None:
+            arguments.append("resource")
+        try:
+            # A decorator may supply arguments of the function that it wraps.
+            signature = inspect.signature(self.handler, follow_wrapped=False)
+        except ValueError:  # Some built-in functions have none.
+            return
+        try:
+            signature.bind(*arguments)
+        except TypeError:
+            raise TypeError(
+                f"handler must take ({', '.join(arguments)}), but it takes {signature}"
+            ) from None

@@ -1,56 +1,61 @@
 """A run's workers: how many there are, who gets which call, and who is replaced."""
 
 import asyncio
-import inspect
-from collections.abc import Callable
 
 from keyshared.dispatch.dispatcher import Dispatcher
-from keyshared.pool.backlog import Entry
-from keyshared.pool.crew import Call, Employer
-from keyshared.pool.settings import Settings
+from keyshared.pool.callbacks import Callbacks
+from keyshared.pool.control import Control
+from keyshared.pool.crew import Call, Crew, Settle
+from keyshared.pool.entry import Entry
+from keyshared.pool.settings import Settings, is_async
 from keyshared.pool.tasks import TaskCrew
 from keyshared.pool.threads import ThreadCrew
 
 # Past this many timed-out calls that are still running, a worker waits for its call to end.
 MAX_OVERDUE_CALLS = 1_000
-
-
-def is_async(function: object) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-        type(function).__call__
-    )
+# A call is stuck once it has taken this many seconds, and this many times as long as recent calls.
+STUCK_AFTER = 1.0
+STUCK_FACTOR = 10
+FIRST_CALL_GUESS = 0.3  # How long calls are taken to be before one has ended.
 
 
 class Staff:
-    """Each worker is one consumer of the dispatcher, with one permit."""
+    """Each worker is one consumer of the dispatcher. It has one permit, once it is ready."""
 
     def __init__(
         self,
         settings: Settings,
-        run: Employer,
+        control: Control,
         dispatcher: Dispatcher[str, Entry],
-        on_free_worker: Callable[[], None],
+        callbacks: Callbacks,
+        settle: Settle,
     ) -> None:
         self._timeout = settings.timeout
+        self._selector = settings.selector
+        self._control = control
         self._dispatcher = dispatcher
-        self._on_free_worker = on_free_worker
         self._loop = asyncio.get_running_loop()
-        self._crew = (TaskCrew if is_async(settings.handler) else ThreadCrew)(settings, run)
+        self._crew: Crew = (
+            TaskCrew(settings, control, settle, callbacks)
+            if is_async(settings.handler)
+            else ThreadCrew(settings, control, settle)
+        )
         self._active: list[str] = []
         self._retiring: set[str] = set()
+        self._hiring: dict[str, object] = {}  # Those not ready yet, each with a token of its hire.
+        self._calls: set[Call] = set()
+        self._typical_seconds: float | None = None
         self._overdue = 0
-        self._disbanded = False
 
     def resize(self, workers: int) -> None:
-        while len(self._active) < workers:
-            worker = f"worker-{len(self._active)}"
+        joiners = [f"worker-{number}" for number in range(len(self._active), workers)]
+        if joiners:
+            self._dispatcher.join_all(joiners)
+        for worker in joiners:
             if worker in self._retiring:
                 self._retiring.remove(worker)
-                self._dispatcher.join(worker)
             else:
-                self._crew.hire(worker)
-                self._dispatcher.join(worker)
-                self._dispatcher.grant(worker, 1)
+                self._hire(worker)
             self._active.append(worker)
         while len(self._active) > workers:
             worker = self._active.pop()
@@ -58,15 +63,20 @@ class Staff:
             self._retiring.add(worker)
             self._dismiss_if_idle(worker)
 
-    def disband(self) -> None:
+    async def disband(self, patience: float) -> None:
         """Let every worker go, busy or not, and leave the selector empty for the next run."""
-        self._disbanded = True
-        self.resize(0)
-        for worker in self._retiring:
+        for call in self._calls:
+            if call.timer is not None:
+                call.timer.cancel()
+        for worker in [*self._active, *self._retiring]:
             self._crew.dismiss(worker)
+        if self._selector is not None:
+            self._selector._clear()
+        await self._crew.close(patience)
 
-    def start(self, worker: str, entry: Entry) -> None:
-        call = Call(worker, entry)
+    def start(self, worker: str, entries: list[Entry], argument: object) -> None:
+        call = Call(worker, entries, argument)
+        self._calls.add(call)
         if self._timeout is not None:
             call.timer = self._loop.call_later(self._timeout, self._time_out, call)
         self._crew.assign(call)
@@ -82,32 +92,55 @@ class Staff:
 
     def release(self, call: Call) -> None:
         """Free the worker of a call that has been settled."""
+        self._calls.remove(call)
         if call.replaced:
             self._overdue -= 1
+        elif call.timed_out:
+            self._hire(call.worker)
         else:
-            if call.timed_out:
-                self._crew.hire(call.worker)
             self._dispatcher.grant(call.worker, 1)
+            if call.began is not None:
+                seconds, typical = self._crew.clock() - call.began, self._typical_seconds
+                self._typical_seconds = seconds if typical is None else (7 * typical + seconds) / 8
         if call.worker in self._retiring:
             self._dismiss_if_idle(call.worker)
 
+    def stuck_calls(self) -> list[Call]:
+        typical = FIRST_CALL_GUESS if self._typical_seconds is None else self._typical_seconds
+        long_ago = self._crew.clock() - max(STUCK_AFTER, STUCK_FACTOR * typical)
+        return [
+            call
+            for call in self._calls
+            if call.timed_out or (call.began is not None and call.began < long_ago)
+        ]
+
+    def _hire(self, worker: str) -> None:
+        token = self._hiring[worker] = object()
+
+        def on_ready() -> None:
+            if self._hiring.get(worker) is token:
+                del self._hiring[worker]
+                self._dispatcher.grant(worker, 1)
+                self._control.dispatch()
+
+        self._crew.hire(worker, on_ready)
+
     def _time_out(self, call: Call) -> None:
-        if self._disbanded:
-            return
         assert self._timeout is not None
+        if self._control.closing:
+            return
         # The wait for a thread, or for a busy loop, is not the handler's time.
         left = self._timeout - (0 if call.began is None else self._crew.clock() - call.began)
         if left > 0:
             call.timer = self._loop.call_later(left, self._time_out, call)
         elif self._crew.time_out(call) and self._overdue < MAX_OVERDUE_CALLS:
+            self._hire(call.worker)
             call.replaced = True
             self._overdue += 1
-            self._crew.hire(call.worker)
-            self._dispatcher.grant(call.worker, 1)
-            self._on_free_worker()
 
     def _dismiss_if_idle(self, worker: str) -> None:
         if not self._dispatcher.in_flight_at(worker):
             self._retiring.remove(worker)
+            self._hiring.pop(worker, None)
             self._dispatcher.leave(worker)
             self._crew.dismiss(worker)

@@ -1,27 +1,38 @@
 """Runs an async handler: one task for each worker."""
 
 import asyncio
+import functools
 import time
+from collections.abc import Awaitable, Callable
+from typing import Any
 
-from keyshared.pool.crew import Call, Crew, Employer
+from keyshared.pool.callbacks import Callbacks
+from keyshared.pool.control import Control
+from keyshared.pool.crew import Call, Crew, Settle
+from keyshared.pool.resources import AsyncResource
 from keyshared.pool.settings import Settings
 
 # A handler that never suspends would otherwise keep timers and the source waiting.
 CALLS_BETWEEN_YIELDS = 32
 
+Inbox = asyncio.Queue[Call | None]
+
 
 class TaskCrew(Crew):
-    def __init__(self, settings: Settings, run: Employer) -> None:
-        super().__init__(settings, run)
-        self._inboxes: dict[str, asyncio.Queue[Call | None]] = {}
+    def __init__(
+        self, settings: Settings, control: Control, settle: Settle, callbacks: Callbacks
+    ) -> None:
+        super().__init__(settings, control, settle)
+        self._callbacks = callbacks
+        self._inboxes: dict[str, Inbox] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def clock(self) -> float:
-        return time.monotonic() - self._run.seconds_blocked
+        return time.monotonic() - self._callbacks.seconds_blocked
 
-    def hire(self, worker: str) -> None:
+    def hire(self, worker: str, on_ready: Callable[[], None]) -> None:
         inbox = self._inboxes[worker] = asyncio.Queue()
-        self._tasks[worker] = self._run.spawn(self._work(inbox))
+        self._tasks[worker] = self._control.spawn(self._work(inbox, on_ready))
 
     def dismiss(self, worker: str) -> None:
         self._inboxes.pop(worker).put_nowait(None)
@@ -35,15 +46,29 @@ class TaskCrew(Crew):
         self._tasks[call.worker].cancel()
         return True
 
-    async def _work(self, inbox: asyncio.Queue[Call | None]) -> None:
+    async def _work(self, inbox: Inbox, on_ready: Callable[[], None]) -> None:
+        handler = self._settings.handler
+        if self._settings.resource is None:
+            on_ready()
+            return await self._make_calls(inbox, handler)
+        resource = AsyncResource(self._settings.resource)
+        try:
+            await resource.open_async()
+            on_ready()
+            return await self._make_calls(inbox, functools.partial(resource.use_async, handler))
+        finally:
+            self._control.spare_current_task()
+            await resource.close_async()
+
+    async def _make_calls(self, inbox: Inbox, handler: Callable[[Any], Awaitable[Any]]) -> None:
         task = asyncio.current_task()
         assert task is not None
         calls = 0
         while (call := await inbox.get()) is not None:
-            if not self._run.stopping:
+            if not self._control.stopping:
                 call.began = self.clock()
                 try:
-                    call.result = await self._handler(call.entry.message)
+                    call.result = await handler(call.argument)
                 except asyncio.CancelledError as error:
                     if task.cancelling() and not call.timed_out:
                         raise
@@ -52,7 +77,7 @@ class TaskCrew(Crew):
                     call.error = error
             if call.timed_out:
                 task.uncancel()
-            await self._run.settle(call)
+            await self._settle(call)
             if call.timed_out:
                 return
             calls += 1

@@ -1,85 +1,108 @@
-"""Runs a plain handler: one thread for each worker."""
+"""Runs a plain handler: one thread for each worker, which may drive a process."""
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, cast
 
-from keyshared.pool.crew import Call, Crew, Employer
+from keyshared.pool.caller import Caller
+from keyshared.pool.control import Control
+from keyshared.pool.crew import Call, Crew, Settle
 from keyshared.pool.handoff import Handoff, call_on
 from keyshared.pool.settings import Settings
 
+KILL_PATIENCE = 2.0
+
+Inbox = SimpleQueue[Call | None]
+
 
 class ThreadCrew(Crew):
-    def __init__(self, settings: Settings, run: Employer) -> None:
-        super().__init__(settings, run)
+    def __init__(self, settings: Settings, control: Control, settle: Settle) -> None:
+        super().__init__(settings, control, settle)
         self._loop = asyncio.get_running_loop()
-        self._inboxes: dict[str, SimpleQueue[Call | None]] = {}
+        self._inboxes: dict[str, Inbox] = {}
         # Unpinned workers are interchangeable. With one inbox, a thread that is already awake
         # takes the next call, which saves a context switch.
-        self._shared_inbox: SimpleQueue[Call | None] | None = (
-            SimpleQueue() if settings.selector is None else None
-        )
-        self._running: set[Call] = set()
+        self._shared_inbox: Inbox | None = SimpleQueue() if settings.selector is None else None
+        self._callers: set[Caller] = set()  # One for each live thread.
+        self._thread_ended = asyncio.Event()
+        self._running: dict[Call, Caller] = {}
         self._awaiting: dict[Call, asyncio.Task[None]] = {}
         self._ending = threading.Lock()  # Decides the race between a call's end and its timeout.
+        self._current = threading.local()
         self._ended: Handoff[Call] = Handoff()
-        run.spawn(self._settle_calls())
+        control.spawn(self._settle_calls())
 
-    def hire(self, worker: str) -> None:
-        inbox = self._inboxes[worker] = self._shared_inbox or SimpleQueue()
+    def hire(self, worker: str, on_ready: Callable[[], None]) -> None:
+        inbox, caller = self._shared_inbox or SimpleQueue(), self._new_caller()
         # A daemon, so that a call that never ends cannot keep the program from exiting.
         threading.Thread(
             target=contextvars.copy_context().run,
-            args=(self._work, inbox),
+            args=(self._work, inbox, caller, on_ready),
             name=f"keyshared-{worker}",
             daemon=True,
         ).start()
+        self._inboxes[worker] = inbox
+        self._callers.add(caller)
 
     def dismiss(self, worker: str) -> None:
-        self._inboxes.pop(worker).put(None)
+        if worker in self._inboxes:  # Its thread may have failed to start.
+            self._inboxes.pop(worker).put(None)
 
     def assign(self, call: Call) -> None:
         self._inboxes[call.worker].put(call)
 
     def time_out(self, call: Call) -> bool:
         with self._ending:
-            call.timed_out = call in self._running
+            if call in self._running:
+                call.timed_out = True
+                self._running[call].kill()
         if call in self._awaiting:
             self._awaiting[call].cancel()
         return call.timed_out
 
-    def _work(self, inbox: SimpleQueue[Call | None]) -> None:
-        while (call := inbox.get()) is not None:
-            if not self._run.stopping:
-                self._running.add(call)
-                call.began = self.clock()
-                try:
-                    call.result = self._call(call)
-                except BaseException as error:
-                    call.error = error
-                with self._ending:
-                    self._running.remove(call)
-            self._ended.put(call)
-            if call.timed_out:
-                return
+    async def close(self, patience: float) -> None:
+        for caller in list(self._running.values()):
+            caller.kill()
+        await self._wait_for_threads(patience)
+        if self._settings.processes:
+            for caller in self._callers:
+                caller.kill()
+            await self._wait_for_threads(KILL_PATIENCE)
 
-    def _call(self, call: Call) -> Any:
-        result = self._handler(call.entry.message)
-        if result is not None and inspect.isawaitable(result):  # lambda m: fetch(client, m)
-            outcome: Future[Any] = Future()
-            call_on(self._loop, lambda: self._run.spawn(self._await(call, result, outcome)))
-            return outcome.result()
-        return result
+    async def _wait_for_threads(self, patience: float) -> None:
+        """Wait for all but those inside a call that cannot be interrupted."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while len(self._callers) > (0 if self._settings.processes else len(self._running)):
+                    self._thread_ended.clear()
+                    await self._thread_ended.wait()
+
+    def _new_caller(self) -> Caller:
+        if self._settings.pickled_work is None:
+            return Caller(self._handle, self._settings.resource)
+        from keyshared.pool.processes import ProcessCaller
+
+        return ProcessCaller(self._settings.pickled_work)
+
+    async def _settle_calls(self) -> None:
+        ended = self._ended.items
+        while True:
+            await self._ended.wait()
+            for _ in range(len(ended)):
+                await self._settle(ended.popleft())
+            if ended:
+                await asyncio.sleep(0)
 
     async def _await(self, call: Call, awaitable: Awaitable[Any], outcome: Future[Any]) -> None:
         """Finish on the loop what a plain handler began, as a task that can be cancelled."""
         task = self._awaiting[call] = cast("asyncio.Task[None]", asyncio.current_task())
-        if call.timed_out or self._run.closing:
+        if call.timed_out or self._control.closing:
             task.cancel()
         try:
             outcome.set_result(await awaitable)
@@ -88,11 +111,54 @@ class ThreadCrew(Crew):
         finally:
             del self._awaiting[call]
 
-    async def _settle_calls(self) -> None:
-        ended = self._ended.items
-        while True:
-            await self._ended.wait()
-            for _ in range(len(ended)):
-                await self._run.settle(ended.popleft())
-            if ended:
-                await asyncio.sleep(0)
+    def _forget(self, caller: Caller) -> None:
+        self._callers.discard(caller)
+        self._thread_ended.set()
+
+    # The rest runs on the workers' threads.
+
+    def _work(self, inbox: Inbox, caller: Caller, on_ready: Callable[[], None]) -> None:
+        try:
+            with contextlib.closing(caller):
+                if self._opened(caller):
+                    call_on(self._loop, on_ready)
+                    self._make_calls(inbox, caller)
+        except BaseException as error:
+            self._control.fail(error)
+        call_on(self._loop, lambda: self._forget(caller))
+
+    def _opened(self, caller: Caller) -> bool:
+        try:
+            caller.open()
+        except Exception:
+            # The signal that stops the run may have reached a process that was just starting.
+            if self._control.stopping:
+                return False
+            raise
+        return True
+
+    def _make_calls(self, inbox: Inbox, caller: Caller) -> None:
+        while (call := inbox.get()) is not None:
+            if not self._control.stopping:
+                self._running[call] = caller
+                self._current.call = call
+                try:
+                    caller.prepare()
+                    call.began = self.clock()
+                    call.result = caller.call(call.argument)
+                except BaseException as error:
+                    call.error = error
+                with self._ending:
+                    del self._running[call]
+            self._ended.put(call)
+            if call.timed_out:
+                return
+
+    def _handle(self, *arguments: object) -> Any:
+        result = self._settings.handler(*arguments)
+        if result is None or not inspect.isawaitable(result):  # lambda m: fetch(client, m)
+            return result
+        call = self._current.call
+        outcome: Future[Any] = Future()
+        call_on(self._loop, lambda: self._control.spawn(self._await(call, result, outcome)))
+        return outcome.result()

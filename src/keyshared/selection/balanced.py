@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from keyshared._checks import check_number
 
-from ._backend import contest
+from ._backend import Table, contest
 from ._portable_rendezvous import log_table
 from ._types import Consumer, Run
 from .ranges import Impact
@@ -65,6 +65,14 @@ class Balanced(Selector[Consumer]):
                 if self._bids.get(index) != (seed, weight):
                     changes[index] = _Bid(seed, weight)
             return self._publish(members, owners, self._contest(self._bids | changes, changes))
+
+    def _add_all(self, consumers: Iterable[Consumer]) -> list[Impact[Consumer]]:
+        return [self.update(dict.fromkeys(consumers, 1))]
+
+    def _clear(self) -> None:
+        with self._lock:
+            self._bids, self._winners = {}, bytes(len(self._winners))
+            self._table = Table(self._table.first_slot, self._table.size)
 
     def _claim(self, consumer: Consumer, bid: _Bid, index: int) -> list[Run]:
         _refuse_namesake(consumer, bid.seed, {other.seed for other in self._bids.values()})

@@ -57,6 +57,13 @@ class Selector(View[Consumer], ABC):
         self._lock = threading.Lock()
         super().__setstate__(state)
 
+    def _add_all(self, consumers: Iterable[Consumer]) -> list[Impact[Consumer]]:
+        return [self.add(consumer) for consumer in consumers]
+
+    def _clear(self) -> None:
+        for consumer in list(self._table.members):
+            self.remove(consumer)
+
     @abstractmethod
     def _release(self, index: int) -> Iterable[Run]:
         """Forget a leaver, and return the new owners of its slots. The lock is held."""

@@ -1,0 +1,73 @@
+"""Saves the source's cursor, regularly and at the end."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from keyshared.pool.backlog import Backlog
+from keyshared.pool.callbacks import Callbacks
+from keyshared.pool.control import Control, log
+from keyshared.pool.source import Source
+
+COMMIT_INTERVAL = 1.0
+
+
+class Committer:
+    def __init__(
+        self,
+        before_commit: Callable[[], object] | None,
+        control: Control,
+        source: Source,
+        backlog: Backlog,
+        callbacks: Callbacks,
+    ) -> None:
+        self._before_commit = before_commit
+        self._control = control
+        self._source = source
+        self._backlog = backlog
+        self._callbacks = callbacks
+        self._covered = 0
+        self._busy = False
+        self._failed = False
+        self._task = asyncio.create_task(self._commit_regularly())
+
+    async def close(self, *, commit: bool) -> None:
+        """Every other task that makes callbacks has ended."""
+        if self._busy:  # Cancelling it could overlap two saves.
+            await asyncio.wait([self._task])
+        self._task.cancel()
+        if commit:
+            await self._commit(contextlib.nullcontext())  # An interrupt may have kept the turn.
+
+    async def _commit_regularly(self) -> None:
+        while not self._control.closing:
+            await asyncio.sleep(COMMIT_INTERVAL)
+            if self._done() > self._covered and not self._control.closing:
+                await self._commit(self._callbacks.turn)
+
+    async def _commit(self, turn: contextlib.AbstractAsyncContextManager[Any]) -> None:
+        # A flush that failed once may have dropped output, even if a second one would succeed.
+        if self._failed:
+            return
+        try:
+            self._busy = True
+            async with turn:
+                self._covered = self._done()
+                save = self._source.prepare_commit()
+                if self._before_commit is not None:
+                    self._failed = True  # Until it returns: it may also be interrupted.
+                    await self._callbacks.call(self._before_commit)
+                    self._failed = False
+            if save is not None:
+                await save()
+        except Exception as error:
+            self._failed = True
+            if self._control.error is not None and str(error) != str(self._control.error):
+                log.warning("the cursor was not saved: %s", error)
+            self._control.fail(error)
+        finally:
+            self._busy = False
+
+    def _done(self) -> int:
+        return self._backlog.finished + self._backlog.skipped

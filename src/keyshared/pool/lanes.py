@@ -1,0 +1,94 @@
+"""Says why a key is or is not moving.
+
+Any thread or signal handler may ask, so this takes no lock. It copies what it loops over, and a
+lane that changes meanwhile is described as it was a moment earlier or later.
+"""
+
+import heapq
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from keyshared.dispatch import lane as core
+from keyshared.pool.backlog import HELD, Backlog
+from keyshared.pool.entry import Entry
+from keyshared.pool.keys import original_key
+
+State = Literal["running", "draining", "waiting", "retrying", "held"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Lane:
+    """The unfinished messages of one key.
+
+    Attributes:
+        state: "running" in a call; "draining" in a call at a worker that no longer owns the key;
+            "waiting" for a worker or the rate; "retrying" after a delay; or "held".
+        depth: How many messages are unfinished, those in a call included.
+        age: Seconds since the oldest of them was read.
+        position: The position of the oldest.
+        attempt: The attempt that is running or comes next; for a held key, the last one made.
+        error: What the oldest message last failed with, if it has.
+        retry_in: Seconds until the retry, while retrying.
+    """
+
+    key: Any
+    state: State
+    depth: int
+    age: float
+    position: int | None
+    attempt: int
+    error: BaseException | None
+    retry_in: float | None
+
+
+def explain(backlog: Backlog, lane_id: Hashable) -> Lane | None:
+    lane = backlog.dispatcher.lanes.get(lane_id)
+    return None if lane is None else _describe(backlog, lane_id, lane)
+
+
+def oldest_lanes(backlog: Backlog, state: State | None, limit: int) -> list[Lane]:
+    lanes = backlog.dispatcher.lanes
+    oldest_entries = (
+        entry
+        for lane_id in list(lanes)
+        if (lane := lanes.get(lane_id)) is not None
+        and (entry := _oldest(lane_id, lane)) is not None
+        and (state is None or _state(backlog, lane) == state)
+    )
+    found = (explain(backlog, entry.lane) for entry in heapq.nsmallest(limit, oldest_entries))
+    return [lane for lane in found if lane is not None and state in (None, lane.state)]
+
+
+def _describe(backlog: Backlog, lane_id: Hashable, lane: core.Lane[str, Entry]) -> Lane | None:
+    entry, until, now = _oldest(lane_id, lane), lane.paused_until, time.monotonic()
+    if entry is None:
+        return None
+    message, error = backlog.payloads.peek(entry)
+    return Lane(
+        key=original_key(entry.key, entry.key_type),
+        state=_state(backlog, lane),
+        depth=lane.depth + lane.in_flight,
+        age=now - entry.cohort.read_at,
+        position=None if message is None else message.position,
+        attempt=1 if message is None else message.attempt,
+        error=error,
+        retry_in=None if until is None or until == HELD else max(0.0, until - now),
+    )
+
+
+def _oldest(lane_id: Hashable, lane: core.Lane[str, Entry]) -> Entry | None:
+    if (holder := lane.holder) is not None:
+        for entry in list(holder.in_flight.values()):
+            if entry.lane == lane_id:
+                return entry
+    return lane.head
+
+
+def _state(backlog: Backlog, lane: core.Lane[str, Entry]) -> State:
+    if lane.holder is not None:
+        return "draining" if backlog.dispatcher.is_draining(lane) else "running"
+    if lane.paused_until is None:
+        return "waiting"
+    return "held" if lane.paused_until == HELD else "retrying"

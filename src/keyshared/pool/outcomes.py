@@ -1,0 +1,178 @@
+"""Decides what follows each call: finish, retry, dead-letter, hold or stop."""
+
+import asyncio
+import itertools
+import logging
+import random
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
+from typing import Any
+
+from keyshared.dispatch.retry import delay_after
+from keyshared.pool.alarm import Alarm
+from keyshared.pool.backlog import Backlog
+from keyshared.pool.callbacks import Callbacks
+from keyshared.pool.control import Control, log
+from keyshared.pool.crew import Call
+from keyshared.pool.entry import Entry
+from keyshared.pool.errors import (
+    HandlerError,
+    NotPicklable,
+    ProcessDied,
+    RetryAfter,
+    Skip,
+    describe_failure,
+)
+from keyshared.pool.message import Message
+from keyshared.pool.settings import Settings
+from keyshared.pool.source import Source
+
+DISCARDS_BETWEEN_YIELDS = 256
+
+
+class Outcomes:
+    def __init__(
+        self,
+        settings: Settings,
+        control: Control,
+        source: Source,
+        backlog: Backlog,
+        callbacks: Callbacks,
+    ) -> None:
+        self._settings = settings
+        self._control = control
+        self._source = source
+        self._backlog = backlog
+        self._load = backlog.payloads.load
+        self._callbacks = callbacks
+        self.retry_alarm = Alarm(self._retries_due)
+        self.discarding: set[Hashable] = set()
+
+    async def settle(self, call: Call) -> None:
+        entries, on_result = call.entries, self._settings.on_result
+        if call.error is not None:
+            return await self._settle_failure(entries, call.error)
+        results = (call.result,) if self._settings.batch is None else self._results_of(call)
+        if call.began is None or results is None:
+            return self._backlog.put_back(entries)
+        for done, result in enumerate(results):
+            entry = entries[done]
+            message = entry.message or self._load(entry)
+            if on_result is not None and not await self._tell(on_result, message, result):
+                return self._backlog.put_back(entries[done:])
+            self._source.finish(message)
+            self._backlog.finish(entry)
+        return None
+
+    def discard(self, lane_id: Hashable) -> None:
+        """Dead-letter what now waits in a held lane. Messages that come later are handled."""
+        self.discarding.add(lane_id)
+        self._control.spawn(self._discard(lane_id, self._backlog.dispatcher.lanes[lane_id].depth))
+
+    def _results_of(self, call: Call) -> Iterable[Any] | None:
+        result, count = call.result, len(call.entries)
+        if result is None:
+            return itertools.repeat(None, count)
+        is_list = isinstance(result, Sized) and not isinstance(result, str | bytes | Mapping | set)
+        if is_list and len(result) == count:
+            return list(result)
+        got = f"{len(result)} results" if is_list else f"a {type(result).__name__}"
+        self._control.fail(
+            TypeError(
+                "a batch handler must return None or one result for each message, "
+                f"but for a batch of {count} it returned {got}"
+            )
+        )
+        return None
+
+    async def _settle_failure(self, entries: list[Entry], error: BaseException) -> None:
+        settings, backlog = self._settings, self._backlog
+        message = self._load(entries[0])
+        if isinstance(error, ProcessDied) and self._control.stopping:
+            return backlog.put_back(entries)  # The signal that stopped us reached the worker too.
+        backlog.note_failure(entries, error)
+        if isinstance(error, RetryAfter):
+            self._retry(entries, error.seconds)
+        elif any(entry.lane != entries[0].lane for entry in entries):
+            # Most of these keys are innocent, so finding the culprit spends no attempt.
+            log.debug("a batch of several keys failed, and goes again key by key: %r", error)
+            self._retry(entries, 0)
+        elif isinstance(error, Skip):
+            await self._skip(entries, error)
+        elif (delay := self._delay_after(message, error)) is not None:
+            if log.isEnabledFor(logging.DEBUG):
+                log.debug("%s; retrying in %.3f s", describe_failure(message, error), delay)
+            backlog.set_attempt(entries, message.attempt + 1)
+            self._retry(entries, delay)
+        elif settings.on_failure == "skip":
+            await self._skip(entries, error)
+        elif settings.on_failure == "hold":
+            backlog.hold(entries)
+            log.warning("holding a key: %s", describe_failure(message, error))
+        else:
+            failure = HandlerError(describe_failure(message, error), message)
+            failure.__cause__ = error
+            self._control.fail(failure)
+            backlog.put_back(entries)
+        return None
+
+    def _delay_after(self, message: Message, error: BaseException) -> float | None:
+        if isinstance(error, NotPicklable):
+            return None
+        return delay_after(self._settings.retry, message.attempt, error, random.random())
+
+    def _retry(self, entries: list[Entry], delay: float) -> None:
+        self._backlog.retries += 1
+        self._backlog.put_back(entries, until=time.monotonic() + delay if delay else None)
+        self.retry_alarm.set(self._backlog.dispatcher.next_wake())
+
+    def _retries_due(self) -> None:
+        self._backlog.dispatcher.advance(time.monotonic())
+        self.retry_alarm.set(self._backlog.dispatcher.next_wake())
+        self._control.dispatch()
+
+    async def _skip(self, entries: list[Entry], error: BaseException) -> None:
+        for done, entry in enumerate(entries):
+            if not await self._dead_letter(self._load(entry), error):
+                return self._backlog.put_back(entries[done:])
+            self._backlog.finish(entry, skipped=True)
+        return None
+
+    async def _discard(self, lane_id: Hashable, count: int) -> None:
+        backlog = self._backlog
+        lane, later_error = backlog.dispatcher.lanes[lane_id], Skip("its held key was discarded")
+        for done in range(1, count + 1):
+            entry = lane.head
+            assert entry is not None
+            message = self._load(entry)
+            error = backlog.payloads.errors.get(entry.arrival, later_error)
+            later_error.__cause__ = later_error.__cause__ or error
+            if self._control.stopping or not await self._dead_letter(message, error):
+                break
+            self._load(entry)  # It may have been spilled during an async callback.
+            backlog.drop_held(entry)
+            if done % DISCARDS_BETWEEN_YIELDS == 0 and done < count:
+                await asyncio.sleep(0)
+        else:
+            if backlog.is_held(lane_id):
+                backlog.resume(lane_id)
+        self.discarding.remove(lane_id)
+        self._control.dispatch()
+
+    async def _dead_letter(self, message: Message, error: BaseException) -> bool:
+        if self._settings.dead_letter is None:
+            log.warning("skipping a message: %s", describe_failure(message, error))
+        elif not await self._tell(self._settings.dead_letter, message, error):
+            return False
+        self._source.finish(message)
+        return True
+
+    async def _tell(self, callback: Callable[..., object], message: Message, outcome: Any) -> bool:
+        """Run a callback in its turn. If it fails, the pool stops and the message stays open."""
+        try:
+            async with self._callbacks.turn:
+                await self._callbacks.call(callback, message, outcome)
+        except Exception as error:
+            self._control.fail(error)
+            return False
+        return True

@@ -1,0 +1,193 @@
+"""Calls the handler in a child process. The parent's side is driven by the worker's thread."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import pickle
+import select
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from keyshared.pool.caller import Caller
+from keyshared.pool.errors import NotPicklable, ProcessDied
+from keyshared.pool.pickling import picklable_error
+
+EXIT_PATIENCE = 1.0  # After it has closed its resource, a child has only stray threads to wait for.
+_CLOSE = b""
+_PR_SET_PDEATHSIG = 1
+
+_starting = threading.Lock()
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an error that was raised in a worker process."""
+
+    def __init__(self, text: str, frames: list[tuple[str, int, str, str | None]]) -> None:
+        super().__init__(text, frames)
+        self.stack = traceback.StackSummary.from_list(frames)
+
+    def __str__(self) -> str:
+        return f"\n{self.args[0]}"
+
+
+class ProcessCaller(Caller):
+    def __init__(self, work: bytes) -> None:
+        """`work` is the pickle of the handler and the resource."""
+        self._work = work
+        self._process: BaseProcess | None = None
+        self._killed = False
+
+    def open(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs,), name="keyshared", daemon=True)
+        with theirs, _starting:
+            process.start()
+        self._process = process
+        self._events = select.poll()
+        self._events.register(self._pipe, select.POLLIN)
+        self._events.register(process.sentinel, select.POLLIN)
+        if self._killed:
+            process.kill()
+        try:
+            self._ask(self._work)
+        except ProcessDied as error:
+            raise RuntimeError(
+                f"a worker process could not start: {error}. A script that uses processes=True "
+                'must run its pool under `if __name__ == "__main__":`'
+            ) from None
+
+    def prepare(self) -> None:
+        if self._process is not None and self._events.poll(0):  # It died while it was idle.
+            self._reap()
+        if self._process is None:
+            self.open()
+
+    def call(self, argument: object) -> Any:
+        return self._ask(_dumps(argument, "the message"))
+
+    def kill(self) -> None:
+        self._killed = True
+        if (process := self._process) is not None:
+            process.kill()
+
+    def close(self) -> None:
+        try:
+            if self._process is not None:
+                with contextlib.suppress(ProcessDied):
+                    self._ask(_CLOSE)
+        finally:
+            self._reap()
+
+    def _ask(self, request: bytes) -> Any:
+        try:
+            self._pipe.send_bytes(request)
+            if self._pipe.fileno() not in dict(self._events.poll()):
+                raise EOFError
+            reply = self._pipe.recv_bytes()
+        except (EOFError, OSError):
+            raise ProcessDied(f"the worker process {_ending(self._reap())}") from None
+        result, error, cause = _loads(reply, "the handler's result")
+        if error is not None:
+            raise error from cause
+        return result
+
+    def _reap(self) -> int | None:
+        if (process := self._process) is None:
+            return None
+        self._pipe.close()
+        process.join(EXIT_PATIENCE)
+        process.kill()
+        process.join()
+        self._process = None
+        with _starting:  # A start polls every child, and may be the one to have reaped this.
+            return process.exitcode
+
+
+def pickled_work(handler: Callable[..., Any], resource: Callable[[], Any] | None) -> bytes:
+    hint = "; define it at the top level of a module"
+    _dumps(resource, "the resource", hint)
+    return _dumps((handler, resource), "the handler", hint)
+
+
+def _dumps(value: object, what: str, hint: str = "") -> bytes:
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        text = f"processes=True needs to pickle {what}, and cannot: {error}{hint}"
+        raise NotPicklable(text) from None
+
+
+def _loads(data: bytes, what: str) -> Any:
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        text = f"processes=True needs to unpickle {what}, and cannot: {error!r}"
+        raise NotPicklable(text) from None
+
+
+def _ending(status: int | None) -> str:
+    if status is not None and status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
+
+
+# The rest runs in the child.
+
+
+def _serve(pipe: Connection) -> None:
+    _die_with_parent()
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the parent to act on.
+    os.set_inheritable(pipe.fileno(), False)
+    caller: Caller
+
+    def start(work: bytes) -> None:
+        nonlocal caller
+        try:
+            caller = Caller(*pickle.loads(work))
+        except Exception as error:
+            raise RuntimeError(
+                f"a worker process cannot load the handler: {error!r}. It must be importable, "
+                "which one defined in a notebook or under the main guard is not"
+            ) from error
+        caller.open()
+
+    with contextlib.suppress(EOFError, ConnectionError):
+        if _answer(pipe, start, pipe.recv_bytes()):
+            while (request := pipe.recv_bytes()) != _CLOSE:
+                _answer(pipe, lambda data: caller.call(_loads(data, "the message")), request)
+            _answer(pipe, lambda _: caller.close(), _CLOSE)
+
+
+def _answer(pipe: Connection, step: Callable[[bytes], object], request: bytes) -> bool:
+    try:
+        reply, succeeded = _dumps((step(request), None, None), "the handler's result"), True
+    except BaseException as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        cause = RemoteTraceback(
+            "".join(traceback.format_exception(error)).rstrip(),
+            [(frame.filename, frame.lineno or 0, frame.name, frame.line) for frame in frames],
+        )
+        reply, succeeded = pickle.dumps((None, picklable_error(error), cause)), False
+    pipe.send_bytes(reply)
+    return succeeded
+
+
+def _die_with_parent() -> None:
+    if sys.platform == "linux":  # This works even while the handler holds the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, name="keyshared-watchdog", daemon=True).start()

@@ -1,0 +1,100 @@
+"""Tells the lanes that clog the window from those that move, and spills the former.
+
+A lane is *stalled* if it is held or waits for a retry, if its call or its owner's call is stuck, or
+if it is so long that it crowds out the rest. Stalled lanes do not count against the window.
+"""
+
+import math
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Hashable
+from operator import attrgetter
+
+from keyshared.pool.backlog import Backlog
+from keyshared.pool.control import log
+from keyshared.pool.entry import Entry
+from keyshared.pool.spill import SpillError
+from keyshared.pool.staff import Staff
+
+MOVING_SHARE = 0.75  # How much of the window is kept for lanes that move.
+HOT_AFTER = 1.0  # A lane must be that long for this many seconds before the first spill.
+HOT_DEPTH_MIN = 8
+SPILL_RETRY_DELAY = 1.0
+
+
+class Triage:
+    def __init__(self, window: int, backlog: Backlog, staff: Staff) -> None:
+        self._window = window
+        self._moving_share = math.ceil(window * MOVING_SHARE)
+        self._hot_depth = max(HOT_DEPTH_MIN, self._moving_share)
+        self._dispatcher = backlog.dispatcher
+        self._payloads = backlog.payloads
+        self._staff = staff
+        self._hot_since: dict[Hashable, float] = {}
+        self._spill_again_at = -math.inf
+        self.spill_error: SpillError | None = None
+
+    def shortfall(self) -> int:
+        """How many more messages the moving lanes may have in the window."""
+        in_window = self._lanes_in_window()
+        stalled = sum(in_window[lane_id] for lane_id in self._stalled(in_window))
+        return self._moving_share - (in_window.total() - stalled) if stalled else 0
+
+    def make_room(self, wanted: int) -> int:
+        """Spill until the window has room for `wanted` more, and return the room that it has."""
+        in_window = self._payloads.in_window
+        excess = len(in_window) + wanted - self._window
+        if excess > 0 and time.monotonic() >= self._spill_again_at:
+            before = len(in_window)
+            self._spill(max(excess, self._window // 8))  # Choosing is costly, so choose many.
+            if len(in_window) == before and (self.spill_error or self._payloads.unpicklable):
+                self._spill_again_at = time.monotonic() + SPILL_RETRY_DELAY
+        return self._window - len(in_window)
+
+    def _spill(self, count: int) -> None:
+        lanes, payloads = self._dispatcher.lanes, self._payloads
+        in_window = self._lanes_in_window()
+        stalled = self._stalled(in_window)
+        rank = {lane_id: (lane_id in stalled, lanes[lane_id].depth) for lane_id in in_window}
+
+        def needed_last(entry: Entry) -> tuple[bool, bool, int, int]:
+            is_stalled, depth = rank[entry.lane]
+            return is_stalled, entry is not lanes[entry.lane].head, depth, entry.arrival
+
+        kept = payloads.unpicklable | self._dispatcher.arrivals_in_flight()
+        waiting = [entry for arrival, entry in payloads.in_window.items() if arrival not in kept]
+        try:
+            payloads.spill(sorted(waiting, key=needed_last, reverse=True), count)
+        except SpillError as error:
+            if self.spill_error is None:
+                log.warning(
+                    "cannot spill to %s (%s); reading waits until there is room, so stuck keys "
+                    "now hold up the others",
+                    tempfile.tempdir or "a temporary folder",
+                    error,
+                )
+            self.spill_error = error
+        else:
+            self.spill_error = None
+
+    def _lanes_in_window(self) -> Counter[Hashable]:
+        return Counter(map(attrgetter("lane"), self._payloads.in_window.values()))
+
+    def _stalled(self, lane_ids: Counter[Hashable]) -> set[Hashable]:
+        now, stuck = time.monotonic(), self._staff.stuck_calls()
+        stalled = {entry.lane for call in stuck for entry in call.entries}
+        stuck_workers = {call.worker for call in stuck if not call.replaced}
+        hot_since = {}
+        for lane_id in lane_ids:
+            lane = self._dispatcher.lanes[lane_id]
+            if lane.paused_until is not None:
+                stalled.add(lane_id)
+            elif lane.depth + lane.in_flight >= self._hot_depth:
+                hot_since[lane_id] = self._hot_since.get(lane_id, now)
+                if self._payloads.on_disk.count or now - hot_since[lane_id] >= HOT_AFTER:
+                    stalled.add(lane_id)
+            if stuck_workers and self._dispatcher.owner_of(lane) in stuck_workers:
+                stalled.add(lane_id)
+        self._hot_since = hot_since
+        return stalled
