@@ -29,6 +29,7 @@ class Intake:
         self._triage = triage
         self._allowance = 0  # How many more may be read past the window before another survey.
         self._next_survey = 0.0
+        self._drained_at = -1  # While spilling, a survey is also due with this few unfinished.
         self._awaited: Callable[[], bool] | None = None
         self._came_true = asyncio.Event()
         self.opened = False
@@ -71,8 +72,8 @@ class Intake:
             if self._room() > 0:
                 await self._until(lambda: self._room() >= self._worth_reading, READ_PATIENCE)
                 break
-            if (pause := self._next_survey - time.monotonic()) > 0:
-                await self._until(lambda: self._room() > 0, pause)
+            if (pause := self._survey_pause()) > 0:
+                await self._until(lambda: self._room() > 0 or self._has_drained(), pause)
             else:
                 await self._until(lambda: self._room() > 0 or dispatcher.has_free_consumer, None)
         self.jammed = False
@@ -82,14 +83,19 @@ class Intake:
     def _room(self) -> int:
         return self._window - self._backlog.unfinished
 
+    def _has_drained(self) -> bool:
+        return self._backlog.unfinished <= self._drained_at
+
+    def _survey_pause(self) -> float:
+        return 0 if self._has_drained() else self._next_survey - time.monotonic()
+
     def _room_past_the_window(self) -> int:
         if self._allowance <= 0:
             # The whole allowance is read even if the workers get busy, or they would idle again.
-            if time.monotonic() < self._next_survey:
-                return 0
-            if not self._backlog.dispatcher.has_free_consumer:
+            if self._survey_pause() > 0 or not self._backlog.dispatcher.has_free_consumer:
                 return 0
             self._allowance = self._triage.shortfall()
+            self._next_survey, self._drained_at = 0.0, -1
         limit = min(self._allowance, READ_SIZE, self._look_ahead - self._backlog.unfinished)
         if limit > 0:
             limit = min(limit, self._triage.make_room(limit))
@@ -98,6 +104,8 @@ class Intake:
             return limit
         self._allowance = 0
         self._next_survey = time.monotonic() + SURVEY_INTERVAL
+        if self._backlog.payloads.on_disk.count:
+            self._drained_at = self._backlog.unfinished - max(1, self._window // 4)
         if self.jammed:
             self._control.dispatch()
         return 0

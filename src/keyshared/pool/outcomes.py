@@ -76,7 +76,7 @@ class Outcomes:
         is_list = isinstance(result, Sized) and not isinstance(result, str | bytes | Mapping | set)
         if is_list and len(result) == count:
             return list(result)
-        got = f"{len(result)} results" if is_list else f"a {type(result).__name__}"
+        got = f"a list of {len(result)}" if is_list else f"one {type(result).__name__}"
         self._control.fail(
             TypeError(
                 "a batch handler must return None or one result for each message, "

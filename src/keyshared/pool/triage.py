@@ -39,7 +39,9 @@ class Triage:
         """How many more messages the moving lanes may have in the window."""
         in_window = self._lanes_in_window()
         stalled = sum(in_window[lane_id] for lane_id in self._stalled(in_window))
-        return self._moving_share - (in_window.total() - stalled) if stalled else 0
+        if not stalled and not self._payloads.on_disk.count:
+            return 0
+        return self._moving_share - (in_window.total() - stalled)
 
     def make_room(self, wanted: int) -> int:
         """Spill until the window has room for `wanted` more, and return the room that it has."""
@@ -50,7 +52,11 @@ class Triage:
             self._spill(max(excess, self._window // 8))  # Choosing is costly, so choose many.
             if len(in_window) == before and (self.spill_error or self._payloads.unpicklable):
                 self._spill_again_at = time.monotonic() + SPILL_RETRY_DELAY
-        return self._window - len(in_window)
+        room = self._window - len(in_window)
+        if room <= 0 < wanted:
+            # What is in a call cannot be spilled, so stuck calls alone could shut the window.
+            room += sum(len(call.entries) for call in self._staff.stuck_calls())
+        return room
 
     def _spill(self, count: int) -> None:
         lanes, payloads = self._dispatcher.lanes, self._payloads

@@ -1,0 +1,133 @@
+import asyncio
+import contextlib
+import itertools
+import threading
+
+import pytest
+
+from keyshared import Batch, HandlerError, Pool, RetryAfter, Skip
+from tests.pool.support import ONCE, QUICKLY, as_task, as_thread, pause, round_robin, until
+
+
+class Connections:
+    """Numbers what it opens, and notes what each was closed with."""
+
+    def __init__(self, refusals=0):
+        self.numbers, self.refusals = itertools.count(), refusals
+        self.opened, self.closed = [], {}
+
+    @contextlib.contextmanager
+    def plain(self):
+        if self.refusals:
+            self.refusals -= 1
+            raise ConnectionRefusedError
+        number, thread, error = next(self.numbers), threading.current_thread(), None
+        self.opened.append(number)
+        try:
+            yield number
+        except BaseException as caught:  # Swallowed: the call must count as failed all the same.
+            error = type(caught)
+        assert threading.current_thread() is thread
+        self.closed[number] = error
+
+    @contextlib.asynccontextmanager
+    async def awaited(self):
+        with self.plain() as number:
+            yield number
+            await asyncio.sleep(0.001)
+
+
+@pytest.fixture(params=[(as_thread, "plain"), (as_task, "plain"), (as_task, "awaited")])
+def pool_of(request):
+    handler_from, kind = request.param
+    return lambda handle, connections, **options: Pool(
+        handler_from(handle), resource=getattr(connections, kind), **options
+    )
+
+
+@pytest.mark.parametrize("batch", [None, Batch(size=2)])
+def test_each_worker_enters_one_and_leaves_it_before_the_run_returns(pool_of, batch):
+    connections, in_use = Connections(), set()
+
+    async def handle(argument, connection):
+        assert connection not in in_use
+        in_use.add(connection)
+        await until(lambda: len(connections.opened) == 4)
+        await pause()
+        in_use.remove(connection)
+
+    pool_of(handle, connections, workers=4, batch=batch, retry=ONCE).run(round_robin(10, 5))
+    assert connections.closed == dict.fromkeys(range(4))
+
+
+def test_a_failed_call_gets_a_fresh_one_but_retry_after_and_skip_do_not(pool_of):
+    connections, used = Connections(), []
+    errors = [RetryAfter(0), OSError(), Skip()]
+
+    async def handle(message, connection):
+        used.append(connection)
+        if errors:
+            raise errors.pop(0)
+
+    pool_of(handle, connections, workers=1, retry=QUICKLY).run([("k", 0), ("k", 1)])
+    assert used == [0, 0, 1, 1]
+    assert connections.closed == {0: OSError, 1: None}
+
+
+def test_a_timed_out_workers_resource_is_closed_and_replaced(pool_of):
+    connections = Connections()
+
+    async def handle(message, connection):
+        await until(lambda: len(connections.opened) == 2)
+
+    stats = pool_of(handle, connections, workers=1, timeout=0.2, retry=QUICKLY).run([("k", 0)])
+    assert (stats.finished, stats.retries) == (1, 1)
+    assert connections.closed.keys() == {0, 1}
+
+
+def test_one_that_cannot_be_opened_fails_the_call_that_needs_it(pool_of):
+    async def handle(message, connection):
+        pass
+
+    stats = pool_of(handle, Connections(refusals=3), workers=1, retry=QUICKLY).run([("k", 0)])
+    assert (stats.finished, stats.retries) == (1, 2)
+    with pytest.raises(HandlerError, match="ConnectionRefusedError"):
+        pool_of(handle, Connections(refusals=99), workers=1, retry=QUICKLY).run([("k", 0)])
+
+
+def test_workers_that_leave_close_theirs(pool_of):
+    connections = Connections()
+
+    async def handle(message, connection):
+        await until(lambda: len(connections.opened) == 4)
+        pool.resize(1)
+        await until(lambda: len(connections.closed) >= 2)
+
+    pool = pool_of(handle, connections, workers=4, retry=ONCE)
+    pool.run([("k", 0)])
+    assert len(connections.closed) == 4
+
+
+def test_an_error_in_closing_comes_out_of_the_run(handler_from):
+    @contextlib.contextmanager
+    def resource():
+        yield
+        raise OSError("the last flush failed")
+
+    async def handle(message, _):
+        pass
+
+    with pytest.raises(OSError, match="the last flush failed"):
+        Pool(handler_from(handle), workers=2, resource=resource).run([("k", 0)])
+
+
+def test_misuse_stops_the_run_and_skips_nothing(handler_from):
+    async def handle(message, _):
+        pass
+
+    pool = Pool(handler_from(handle), resource=dict, on_failure="skip")
+    with pytest.raises(TypeError, match="must make a context manager, but it made a dict"):
+        pool.run([("k", 0)])
+    assert pool.stats().skipped == 0
+    with pytest.raises(TypeError, match=r"handler must take \(message, resource\)"):
+        Pool(lambda message: None, resource=contextlib.nullcontext)
