@@ -37,7 +37,7 @@ def test_the_bar_makes_way_for_prints_results_and_the_report(folder, monkeypatch
         seen += read_until(ours)
     os.close(ours)
 
-    lines = [line.rpartition("\r\x1b[K")[2] for line in seen.decode().split("\r\n")]
+    lines = [line.rpartition("\r\x1b[J")[2] for line in seen.decode().split("\r\n")]
     result = r'{"key":"a","position":%d,"result":"\u001b[2J\u009b2J"}'
     assert lines[:4] == ["[bold]printed[/]", result % 0, "[bold]printed[/]", result % 1]
     assert lines[4].startswith("Messages   2 finished")

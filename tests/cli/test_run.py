@@ -114,11 +114,14 @@ def test_a_held_key_is_named_and_the_next_run_takes_it_up(folder):
     assert [record["position"] for record in records(folder.run(*flags).stdout)] == [1, 4]
 
 
-def test_held_keys_that_fill_the_window_end_the_run(folder):
-    folder.rows("b" * 11_000)
+def test_a_held_key_longer_than_the_window_holds_up_no_other(folder):
+    folder.rows("b" * 11_000 + "c")
     folder.handler(FAILS_AT_1)
     done = folder.run("--attempts", "1", "--on-failure", "hold")
-    assert "window" in error_line(done, status=1)
+    assert "some keys are held" in error_line(done, status=1)
+    assert positions(done.stdout) == [0, 11_000]
+    assert "key 'b' at position 1 failed: JSONDecodeError" in done.stderr
+    assert "(jobs.py:5 in handle)" in done.stderr
 
 
 def test_a_dead_letter_file_implies_skip_and_can_be_fed_back(folder):

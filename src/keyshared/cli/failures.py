@@ -4,9 +4,10 @@ import sysconfig
 import traceback
 from pathlib import Path
 
-from keyshared import Message, Skip
+from keyshared import Lane, Message, Skip
 from keyshared.cli.shell import ShellError
 from keyshared.cli.terminal import quote_key, shorten
+from keyshared.pool.processes import RemoteTraceback
 
 _ERROR_WIDTH = 1000
 _OUR_CODE = Path(__file__).parent.parent
@@ -14,12 +15,12 @@ _INSTALLED_CODE = Path(sysconfig.get_path("purelib"))
 _STANDARD_CODE = Path(sysconfig.get_path("stdlib"))
 
 
-def name_message(message: Message) -> str:
+def name_message(message: Message | Lane) -> str:
     key = "no key" if message.key is None else f"key {quote_key(message.key)}"
     return f"{key} at position {message.position}"
 
 
-def describe_failure(message: Message, error: BaseException) -> str:
+def describe_failure(message: Message | Lane, error: BaseException) -> str:
     attempt = f" on attempt {message.attempt}" if message.attempt > 1 else ""
     return f"{name_message(message)} failed{attempt}: {describe_error(error)}"
 
@@ -27,7 +28,10 @@ def describe_failure(message: Message, error: BaseException) -> str:
 def describe_error(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename and Path(error.filename).is_file():
         return f"{type(error).__name__}: {error.msg} ({_near(error.filename)}:{error.lineno})"
-    text = shorten(str(error), _ERROR_WIDTH)
+    try:
+        text = shorten(str(error), _ERROR_WIDTH)
+    except Exception:  # Its __str__ is the user's code too.
+        text = ""
     if isinstance(error, ShellError | Skip) and text:
         return text
     text = f"{type(error).__name__}: {text}" if text else type(error).__name__
@@ -37,8 +41,12 @@ def describe_error(error: BaseException) -> str:
 
 def _users_frame(error: BaseException) -> traceback.FrameSummary | None:
     """The innermost frame of the user's own code, or else where an installed handler begins."""
+    if isinstance(error.__cause__, RemoteTraceback):
+        frames = error.__cause__.stack
+    else:
+        frames = traceback.extract_tb(error.__traceback__)
     installed = None
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+    for frame in reversed(frames):
         path = Path(frame.filename)
         if frame.filename.startswith("<") or path.is_relative_to(_OUR_CODE):
             continue

@@ -1,10 +1,9 @@
 """One `keyshared run`: joins the source, the handler, the pool and the outputs."""
 
 import contextlib
-import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,6 +11,7 @@ import msgspec
 
 from keyshared import Balanced, HandlerError, HashRing, Message, Pool, Retry, Selector, Stats
 from keyshared.cli import shell
+from keyshared.cli.children import ChildHandler, relay_prints
 from keyshared.cli.failures import describe_error, describe_failure, name_message
 from keyshared.cli.handler import load_handler
 from keyshared.cli.progress import share_done, show_progress
@@ -19,6 +19,7 @@ from keyshared.cli.report import write_report
 from keyshared.cli.results import ResultWriter
 from keyshared.cli.signals import StopOnSignals
 from keyshared.cli.status import CommandError, Status
+from keyshared.cli.stuck import StuckKeys
 from keyshared.cli.tally import KeyTally
 from keyshared.cli.terminal import Screen, say, shorten
 from keyshared.sources import FileSource, SourceError
@@ -37,12 +38,16 @@ class Job:
     checkpoint: str | None
     handler: str | None
     command: str | None
-    workers: int
+    workers: int | None
+    processes: bool
     pin: Literal["ring", "balanced"] | None
     attempts: int
     timeout: float | None
+    rate: float | None
     on_failure: Literal["stop", "hold", "skip"]
     dead_letter: str | None
+    metrics_host: str
+    metrics_port: int | None
 
 
 def run_job(job: Job) -> Status:
@@ -62,7 +67,8 @@ def run_job(job: Job) -> Status:
     handler: Callable[[Message], Any]
     command = shell.ShellCommand(job.command or "")
     if job.handler is not None:
-        handler, retry = load_handler(job.handler), Retry(attempts=job.attempts)
+        handler = ChildHandler(job.handler) if job.processes else load_handler(job.handler)
+        retry = Retry(attempts=job.attempts)
     else:
         handler, retry = command.handle, Retry(attempts=job.attempts, on=shell.RETRIED)
 
@@ -70,9 +76,11 @@ def run_job(job: Job) -> Status:
     pool = Pool(
         handler,
         workers=job.workers,
+        processes=job.processes,
         selector=_SELECTORS[job.pin]() if job.pin else None,
         retry=retry,
         timeout=job.timeout,
+        rate=job.rate,
         on_failure=job.on_failure,
         on_result=outcomes.on_result,
         dead_letter=outcomes.dead_letter,
@@ -83,18 +91,33 @@ def run_job(job: Job) -> Status:
     def share_of(stats: Stats) -> float | None:
         return share_done(stats, source._progress(), outcomes.highest_position)
 
+    stuck = StuckKeys(pool)
     fault: Exception | None = None
-    started = time.monotonic()
-    try:
-        with outcomes.opened(), show_progress(screen, pool, share_of, signals):
-            pool.run(source)
-    except (HandlerError, SourceError, CommandError) as error:
-        fault = error
-    finally:
-        command.kill_all()
+    with _metrics(job, pool, stuck):
+        started = time.monotonic()
+        try:
+            with (
+                outcomes.opened(),
+                relay_prints(screen) if job.processes else contextlib.nullcontext(),
+                show_progress(screen, pool, stuck, share_of, signals),
+            ):
+                pool.run(source)
+        # The last two: a worker could not start, or the spill could not be read.
+        except (HandlerError, SourceError, CommandError, RuntimeError, OSError) as error:
+            fault = error
+        finally:
+            command.kill_all()
+        seconds = time.monotonic() - started
 
-    seconds = time.monotonic() - started
     return _conclude(job, pool, outcomes.tally, seconds, fault, interrupted=signals.received)
+
+
+def _metrics(job: Job, pool: Pool, stuck: StuckKeys) -> contextlib.AbstractContextManager[None]:
+    if job.metrics_port is None:
+        return contextlib.nullcontext()
+    from keyshared.cli.metrics import serve_metrics
+
+    return serve_metrics(job.metrics_host, job.metrics_port, pool, stuck)
 
 
 def _conclude(
@@ -112,8 +135,9 @@ def _conclude(
     if stats.finished or stats.skipped or stats.held or failed or fault is None:
         write_report(stats, tally, failed=failed, seconds=seconds)
 
-    for message, cause in itertools.islice(_held_failures(pool), _FAILURES_NAMED):
-        say(describe_failure(message, cause))
+    for lane in pool.lanes(state="held", limit=_FAILURES_NAMED) if stats.held else ():
+        if lane.error is not None:
+            say(describe_failure(lane, lane.error))
 
     if isinstance(fault, HandlerError):
         say(describe_failure(fault.message, fault.__cause__ or fault) if failed else str(fault))
@@ -177,10 +201,6 @@ class _Outcomes:
     def _count(self, message: Message) -> None:
         self.tally.add(message.key)
         self.highest_position = max(self.highest_position, message.position)
-
-
-def _held_failures(pool: Pool) -> Iterable[tuple[Message, BaseException]]:
-    return () if pool._run is None else pool._run.backlog.failures.values()
 
 
 def _how_to_resume(job: Job) -> str:

@@ -32,6 +32,7 @@ class ResultWriter:
         os.dup2(_STDERR, _STDOUT)
         self._is_file = stat.S_ISREG(os.fstat(self._fd).st_mode)
         self._is_terminal = os.isatty(self._fd)
+        self._shares_stderr = os.path.sameopenfile(self._fd, _STDERR)
         self._encode = msgspec.json.Encoder(enc_hook=_to_builtin).encode
 
     def write(self, message: Message, result: object) -> None:
@@ -43,8 +44,10 @@ class ResultWriter:
                 f"the result for {name_message(message)} cannot be written as JSON: {error}"
             ) from error
         if self._is_terminal:
-            with self._screen.without_status():
-                self._send(_HIGH_CONTROL.sub(lambda match: b"\\u%04x" % ord(match[1]), line))
+            line = _HIGH_CONTROL.sub(lambda match: b"\\u%04x" % ord(match[1]), line)
+        if self._is_terminal or self._shares_stderr:
+            with self._screen.without_status():  # No print can land inside the line either.
+                self._send(line)
         else:
             self._send(line)
 

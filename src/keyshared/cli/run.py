@@ -11,6 +11,7 @@ from typer import Argument, Option
 from keyshared.cli.status import CommandError
 
 WORKERS_LIMIT = 10_000
+LOOPBACK = "127.0.0.1"
 
 
 def run(
@@ -38,7 +39,16 @@ def run(
             "input, and the key in $KEYSHARED_KEY.",
         ),
     ] = None,
-    workers: Annotated[int, Option(metavar="N", help="The most calls at once.")] = 64,
+    workers: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="The most calls at once. The default is 64, or one for each CPU with --processes.",
+        ),
+    ] = None,
+    processes: Annotated[
+        bool, Option("--processes", help="Call the handler in worker processes, to use every CPU.")
+    ] = False,
     pin: Annotated[
         Literal["ring", "balanced"] | None,
         Option(help="Keep each key on one worker, by Pulsar's ring or in more even shares."),
@@ -46,6 +56,9 @@ def run(
     attempts: Annotated[int, Option(metavar="N", help="Calls before a message has failed.")] = 5,
     timeout: Annotated[
         float | None, Option(metavar="SECONDS", help="Fail a call that takes longer.")
+    ] = None,
+    rate: Annotated[
+        float | None, Option(metavar="N", help="The most calls started in a second.")
     ] = None,
     on_failure: Annotated[
         Literal["stop", "hold", "skip"] | None,
@@ -65,6 +78,14 @@ def run(
         str | None,
         Option("--format", metavar="FORMAT", help="csv, tsv or jsonl, if SOURCE does not show it."),
     ] = None,
+    metrics_port: Annotated[
+        int | None,
+        Option(metavar="PORT", help="Serve Prometheus metrics here; 0 takes any free port."),
+    ] = None,
+    metrics_host: Annotated[
+        str | None,
+        Option(metavar="HOST", help=f"The address for the metrics. The default is {LOOPBACK}."),
+    ] = None,
 ) -> None:
     """Handle a file's rows in parallel, and in order for each key.
 
@@ -79,12 +100,17 @@ def run(
         raise CommandError("give exactly one of --handler module:function and --exec 'COMMAND'")
     if command is not None and not command.strip():
         raise CommandError("--exec needs a command, but it is empty")
-    if not 1 <= workers <= WORKERS_LIMIT:
+    if command is not None and processes:
+        raise CommandError("--processes goes with --handler; --exec already starts processes")
+    if workers is not None and not 1 <= workers <= WORKERS_LIMIT:
         raise CommandError(f"--workers must be from 1 to {WORKERS_LIMIT:,}, not {workers}")
     if attempts < 1:
         raise CommandError(f"--attempts must be 1 or more, not {attempts}")
     if timeout is not None and not 0 < timeout < math.inf:
         raise CommandError(f"--timeout must be a number of seconds above 0, not {timeout:g}")
+    if rate is not None and not 0 < rate < math.inf:
+        raise CommandError(f"--rate must be a number of calls a second above 0, not {rate:g}")
+    _check_metrics(metrics_host, metrics_port)
     _check_files(source, {"--dead-letter": dead_letter, "--checkpoint": checkpoint})
 
     from keyshared.cli.job import Job, run_job
@@ -97,13 +123,26 @@ def run(
         handler=handler,
         command=command,
         workers=workers,
+        processes=processes,
         pin=pin,
         attempts=attempts,
         timeout=timeout,
+        rate=rate,
         on_failure=on_failure or ("skip" if dead_letter else "stop"),
         dead_letter=dead_letter,
+        metrics_host=metrics_host or LOOPBACK,
+        metrics_port=metrics_port,
     )
     raise typer.Exit(run_job(job))
+
+
+def _check_metrics(host: str | None, port: int | None) -> None:
+    if port is not None and not 0 <= port <= 65535:
+        raise CommandError(f"--metrics-port must be from 0 to 65535, not {port}")
+    if host is not None and port is None:
+        raise CommandError("--metrics-host needs --metrics-port")
+    if host == "":
+        raise CommandError("--metrics-host needs an address, but it is empty")
 
 
 def _check_files(source: str, outputs: dict[str, str | None]) -> None:

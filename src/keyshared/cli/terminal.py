@@ -1,4 +1,4 @@
-"""Standard error: lines in which users' text stays text, above an optional status line."""
+"""Standard error: lines in which users' text stays text, above an optional status."""
 
 import contextlib
 import io
@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing_extensions import Buffer
 
 _STDERR = 2
-_ERASE_LINE = b"\r\x1b[K"
+_ERASE_BELOW = b"\r\x1b[J"
+_LINE_UP = b"\x1b[A"
 _KEY_WIDTH = 60
 
 
@@ -44,7 +45,7 @@ def say(text: str) -> None:
 
 
 class Screen(io.RawIOBase):
-    """Standard error, whose last line on a terminal may be a status that other output lifts."""
+    """Standard error, whose last lines on a terminal may be a status that other output lifts."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -60,17 +61,18 @@ class Screen(io.RawIOBase):
             line_buffering=True,
         )
 
-    def show_status(self, line: bytes) -> None:
+    def show_status(self, lines: list[bytes]) -> None:
+        """The cursor rests on the first line, so erasing works after a resize too."""
         with self._lock:
             if not self._mid_line:
-                self._emit(_ERASE_LINE + line + b"\r")
+                self._emit(_ERASE_BELOW + b"\n".join(lines) + b"\r" + _LINE_UP * (len(lines) - 1))
                 self._status_shown = True
 
     def erase_status(self) -> None:
         with self._lock:
             if self._status_shown:
                 self._status_shown = False
-                self._emit(_ERASE_LINE)
+                self._emit(_ERASE_BELOW)
 
     @contextlib.contextmanager
     def without_status(self) -> Iterator[None]:
