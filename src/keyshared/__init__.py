@@ -4,7 +4,9 @@ from keyshared.dispatch.retry import Retry
 from keyshared.pool.backlog import Stats
 from keyshared.pool.batch import Batch
 from keyshared.pool.errors import HandlerError, RetryAfter, Skip
+from keyshared.pool.executor import KeyedExecutor
 from keyshared.pool.lanes import Lane
+from keyshared.pool.lock import KeyedLock
 from keyshared.pool.message import Message
 from keyshared.pool.pool import Pool
 from keyshared.selection import (
@@ -25,6 +27,8 @@ __all__ = [
     "HandlerError",
     "HashRing",
     "Impact",
+    "KeyedExecutor",
+    "KeyedLock",
     "Lane",
     "Message",
     "Pool",
