@@ -222,3 +222,9 @@ def test_a_generator_is_refused_as_a_handler():
 
     with pytest.raises(TypeError, match="handler must return, not yield"):
         Pool(handle)
+
+
+def test_an_outage_does_not_log_every_held_key(caplog):
+    Pool(lambda message: 1 / 0, retry=ONCE, on_failure="hold").run(round_robin(500, 1))
+    assert len(caplog.messages) == 101
+    assert "101 keys have been held so far" in caplog.messages[-1]

@@ -28,6 +28,7 @@ from keyshared.pool.settings import Settings
 from keyshared.pool.source import Source
 
 DISCARDS_BETWEEN_YIELDS = 256
+HOLDS_LOGGED = 100
 
 
 class Outcomes:
@@ -46,6 +47,7 @@ class Outcomes:
         self._load = backlog.payloads.load
         self._callbacks = callbacks
         self.retry_alarm = Alarm(self._retries_due)
+        self._holds = 0
         self.discarding: set[Hashable] = set()
 
     async def settle(self, call: Call) -> None:
@@ -108,13 +110,21 @@ class Outcomes:
             await self._skip(entries, error)
         elif settings.on_failure == "hold":
             backlog.hold(entries)
-            log.warning("holding a key: %s", describe_failure(message, error))
+            self._log_hold(message, error)
         else:
             failure = HandlerError(describe_failure(message, error), message)
             failure.__cause__ = error
             self._control.fail(failure)
             backlog.put_back(entries)
         return None
+
+    def _log_hold(self, message: Message, error: BaseException) -> None:
+        """An outage can hold a million keys, and `lanes` lists them all."""
+        self._holds += 1
+        if self._holds <= HOLDS_LOGGED:
+            log.warning("holding a key: %s", describe_failure(message, error))
+        elif self._holds % HOLDS_LOGGED**2 == 0 or self._holds == HOLDS_LOGGED + 1:
+            log.warning("%d keys have been held so far; not naming each any more", self._holds)
 
     def _delay_after(self, message: Message, error: BaseException) -> float | None:
         if isinstance(error, NotPicklable):
