@@ -119,7 +119,7 @@ def test_a_failed_mixed_batch_is_retried_key_by_key(handler_from, error):
         on_failure="skip",
         dead_letter=lambda message, _: dead.append((message.key, message.value)),
     ).run(round_robin(3, 2))
-    assert calls == [["key-0", "key-1", "key-2"], ["key-0"], ["key-1"], ["key-2"]]
+    assert calls == [["key-0", "key-1", "key-2"], ["key-0"], *[["key-1"]] * 3, ["key-2"]]
     assert dead == [("key-1", 0), ("key-1", 1)]
     assert stats.finished == 4
 
@@ -176,3 +176,23 @@ def test_a_callback_that_fails_within_a_batch_leaves_the_rest_open():
 def test_a_bad_option_is_named(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         Batch(**options)
+
+
+@pytest.mark.parametrize("error", [ValueError, Skip])
+def test_one_bad_message_is_dead_lettered_without_the_rest_of_its_batch(error):
+    handled, dead = [], []
+
+    def handle(messages):
+        values = [message.value for message in messages]
+        if 2 in values:
+            raise error
+        handled.append(values)
+
+    Pool(
+        handle,
+        batch=Batch(size=4),
+        retry=QUICKLY,
+        on_failure="skip",
+        dead_letter=lambda message, _: dead.append(message.value),
+    ).run([("k", n) for n in range(8)])
+    assert (handled, dead) == ([[0], [1], [3], [4, 5, 6, 7]], [2])

@@ -1,4 +1,5 @@
 import itertools
+import queue
 import threading
 
 import pytest
@@ -47,7 +48,13 @@ def test_a_bad_item_is_named_after_earlier_ones_have_finished(kind, item, error,
 
 
 @pytest.mark.parametrize(
-    ("source", "hint"), [("rows.csv", "FileSource"), ({"a": 1}, "items"), (7, "iterable")]
+    ("source", "hint"),
+    [
+        ("rows.csv", "FileSource"),
+        ({"a": 1}, "items"),
+        (queue.Queue(), "queue.get"),
+        (7, "iterable"),
+    ],
 )
 def test_what_is_no_source_gets_a_hint(source, hint):
     with pytest.raises(TypeError, match=hint):

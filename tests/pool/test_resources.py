@@ -131,3 +131,5 @@ def test_misuse_stops_the_run_and_skips_nothing(handler_from):
     assert pool.stats().skipped == 0
     with pytest.raises(TypeError, match=r"handler must take \(message, resource\)"):
         Pool(lambda message: None, resource=contextlib.nullcontext)
+    with pytest.raises(TypeError, match="not one already made"):
+        Pool(print, resource=Connections().plain())

@@ -59,6 +59,7 @@ class Backlog:
         self._newest = Cohort(-math.inf)
         self._oldest_read_at: float | None = None
         self._held_keys: dict[Hashable, Any] = {}  # by lane
+        self.suspects: set[int] = set()  # Arrivals that must each be a batch of their own.
         self.unfinished = 0
         self.in_flight = 0
         self.finished = 0
@@ -167,6 +168,8 @@ class Backlog:
 
     def _forget(self, entry: Entry) -> None:
         self.payloads.forget(entry)
+        if self.suspects:
+            self.suspects.discard(entry.arrival)
         self.unfinished -= 1
         entry.cohort.unfinished -= 1
         if not entry.cohort.unfinished:

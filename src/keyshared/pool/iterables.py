@@ -1,6 +1,7 @@
 """Plain and async iterables of `(key, value)`, as sources."""
 
 import os
+import queue
 from collections.abc import AsyncIterable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ def as_source(source: object) -> Source:
         raise TypeError(f"a path is not a source; use FileSource({source!r}, key=...)")
     if isinstance(source, Mapping):
         raise TypeError("a mapping is not a source; pass its .items()")
+    if isinstance(source, queue.Queue | queue.SimpleQueue):
+        raise TypeError("a queue is not a source; pass iter(queue.get, None), and put None to end")
     if isinstance(source, list | tuple):
         return _SequenceSource(source)
     if isinstance(source, AsyncIterable):

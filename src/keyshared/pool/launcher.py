@@ -82,6 +82,8 @@ class Launcher:
     def _fill(self, draft: _Draft) -> bool:
         """Add what is ready, and say whether waiting could add more."""
         first, size = draft.entries[0], self._batch.size
+        if first.arrival in self._backlog.suspects:
+            return False
         attempt = self._load(first).attempt
         filled = 0  # How many of the draft's lanes have nothing more waiting.
         while len(draft.entries) < size:
@@ -115,6 +117,8 @@ class Launcher:
 
     def _has_failed(self, entry: Entry) -> bool:
         """If so, its key goes alone, and cannot fail another key's messages again."""
+        if entry.arrival in self._backlog.suspects:
+            return True
         attempt = self._load(entry).attempt
         error = self._backlog.payloads.errors.get(entry.arrival)
         return attempt > 1 or not (error is None or isinstance(error, RetryAfter))

@@ -142,11 +142,13 @@ class Outcomes:
         self._control.dispatch()
 
     async def _skip(self, entries: list[Entry], error: BaseException) -> None:
-        for done, entry in enumerate(entries):
-            if not await self._dead_letter(self._load(entry), error):
-                return self._backlog.put_back(entries[done:])
-            self._backlog.finish(entry, skipped=True)
-        return None
+        if len(entries) > 1:  # One bad message must not take the rest of its batch with it.
+            self._backlog.suspects.update(entry.arrival for entry in entries)
+            self._retry(entries, 0)
+        elif await self._dead_letter(self._load(entries[0]), error):
+            self._backlog.finish(entries[0], skipped=True)
+        else:
+            self._backlog.put_back(entries)
 
     async def _discard(self, lane_id: Hashable, count: int) -> None:
         backlog = self._backlog

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -45,6 +46,11 @@ class Settings:
         for name in ("resource", "on_result", "dead_letter", "before_commit"):
             if getattr(self, name) is not None:
                 check_callable(name, getattr(self, name))
+        if isinstance(self.resource, AbstractContextManager | AbstractAsyncContextManager):
+            raise TypeError(
+                "resource must be a function that makes a context manager, not one already made: "
+                "each worker needs its own"
+            )
         self.window = min(
             check_count("window", self.window), check_count("look_ahead", self.look_ahead)
         )
