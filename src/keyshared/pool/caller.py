@@ -19,7 +19,7 @@ class Caller:
             self._resource.open()
 
     def prepare(self) -> None:
-        """Do what must not count as the next call's time."""
+        """Do what must not count as the next call's time. An error here stops the run."""
 
     def call(self, argument: object) -> Any:
         if self._resource is None:

@@ -1,6 +1,8 @@
 """Pickles what must go to disk or to another process."""
 
+import contextlib
 import pickle
+from typing import Any
 
 
 def round_trip(value: object) -> bytes | None:
@@ -13,16 +15,54 @@ def round_trip(value: object) -> bytes | None:
     return data
 
 
-def picklable_error(error: BaseException) -> BaseException:
-    """The error itself, or else the nearest built-in kind with the same text."""
-    if round_trip(error) is not None:
+def picklable_error(error: BaseException) -> object:
+    """What unpickles as the error, with its type and text, or else as the nearest built-in kind.
+
+    The type matters: `Retry(on=...)` looks at it, and it may be a kind of `RetryAfter` or `Skip`.
+    """
+    text = _text(error)
+    if _loads_as(error, text):
         return error
-    text = f"{type(error).__qualname__}: {error}"
+    for args in (error.args, (text,)):
+        if _loads_as(parts := _ErrorParts(error, args), text):
+            return parts
     for kind in type(error).__mro__:
         if kind.__module__ in ("builtins", "keyshared.pool.errors"):
-            try:
-                stand_in: BaseException = kind(text)
-            except TypeError:  # Some, like UnicodeError's kinds, want more than a text.
-                continue
-            return stand_in
+            # Some, like UnicodeError's kinds, want more than a text.
+            with contextlib.suppress(TypeError):
+                return kind(f"{type(error).__qualname__}: {text}")
     raise AssertionError("every error is a BaseException")
+
+
+class _ErrorParts:
+    """Pickle calls an error's `__init__` with its `args`, which many kinds do not expect."""
+
+    def __init__(self, error: BaseException, args: tuple[object, ...]) -> None:
+        attributes = {name: value for name, value in vars(error).items() if round_trip(value)}
+        self._parts = type(error), args, attributes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild_error, self._parts
+
+
+def _rebuild_error(
+    kind: type[BaseException], args: tuple[object, ...], attributes: dict[str, object]
+) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _loads_as(value: object, text: str) -> bool:
+    try:
+        return _text(pickle.loads(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))) == text
+    except Exception:
+        return False
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<no text>"

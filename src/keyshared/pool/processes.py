@@ -20,8 +20,12 @@ from keyshared.pool.errors import NotPicklable, ProcessDied
 from keyshared.pool.pickling import picklable_error
 
 EXIT_PATIENCE = 1.0  # After it has closed its resource, a child has only stray threads to wait for.
+START_ATTEMPTS = 3  # For a child that a signal ends while it starts.
 _CLOSE = b""
 _PR_SET_PDEATHSIG = 1
+_MAIN_GUARD_HINT = (
+    '. A script that uses processes=True must run its pool under `if __name__ == "__main__":`'
+)
 
 _starting = threading.Lock()
 
@@ -43,26 +47,19 @@ class ProcessCaller(Caller):
         self._work = work
         self._process: BaseProcess | None = None
         self._killed = False
+        self._status = 0  # The last child's exit status, or minus the signal that ended it.
 
     def open(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs,), name="keyshared", daemon=True)
-        with theirs, _starting:
-            process.start()
-        self._process = process
-        self._events = select.poll()
-        self._events.register(self._pipe, select.POLLIN)
-        self._events.register(process.sentinel, select.POLLIN)
-        if self._killed:
-            process.kill()
-        try:
-            self._ask(self._work)
-        except ProcessDied as error:
-            raise RuntimeError(
-                f"a worker process could not start: {error}. A script that uses processes=True "
-                'must run its pool under `if __name__ == "__main__":`'
-            ) from None
+        for attempt in range(1, START_ATTEMPTS + 1):
+            self._spawn()
+            try:
+                self._ask(self._work)
+            except ProcessDied as error:
+                if self._status >= 0 or self._killed or attempt == START_ATTEMPTS:
+                    hint = _MAIN_GUARD_HINT if self._status >= 0 else ""
+                    raise RuntimeError(f"a worker process could not start: {error}{hint}") from None
+            else:
+                return
 
     def prepare(self) -> None:
         if self._process is not None and self._events.poll(0):  # It died while it was idle.
@@ -86,6 +83,19 @@ class ProcessCaller(Caller):
         finally:
             self._reap()
 
+    def _spawn(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs,), name="keyshared", daemon=True)
+        with theirs, _starting:
+            process.start()
+        self._process = process
+        self._events = select.poll()
+        self._events.register(self._pipe, select.POLLIN)
+        self._events.register(process.sentinel, select.POLLIN)
+        if self._killed:
+            process.kill()
+
     def _ask(self, request: bytes) -> Any:
         try:
             self._pipe.send_bytes(request)
@@ -93,22 +103,23 @@ class ProcessCaller(Caller):
                 raise EOFError
             reply = self._pipe.recv_bytes()
         except (EOFError, OSError):
-            raise ProcessDied(f"the worker process {_ending(self._reap())}") from None
+            self._reap()
+            raise ProcessDied(f"the worker process {_ending(self._status)}") from None
         result, error, cause = _loads(reply, "the handler's result")
         if error is not None:
             raise error from cause
         return result
 
-    def _reap(self) -> int | None:
+    def _reap(self) -> None:
         if (process := self._process) is None:
-            return None
+            return
         self._pipe.close()
         process.join(EXIT_PATIENCE)
         process.kill()
         process.join()
         self._process = None
         with _starting:  # A start polls every child, and may be the one to have reaped this.
-            return process.exitcode
+            self._status = process.exitcode or 0
 
 
 def pickled_work(handler: Callable[..., Any], resource: Callable[[], Any] | None) -> bytes:
@@ -133,8 +144,8 @@ def _loads(data: bytes, what: str) -> Any:
         raise NotPicklable(text) from None
 
 
-def _ending(status: int | None) -> str:
-    if status is not None and status < 0:
+def _ending(status: int) -> str:
+    if status < 0:
         return f"was ended by signal {-status} ({signal.strsignal(-status)})"
     return f"exited with status {status}"
 

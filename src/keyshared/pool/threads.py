@@ -120,21 +120,22 @@ class ThreadCrew(Crew):
     def _work(self, inbox: Inbox, caller: Caller, on_ready: Callable[[], None]) -> None:
         try:
             with contextlib.closing(caller):
-                if self._opened(caller):
+                if self._got_ready(caller.open):
                     call_on(self._loop, on_ready)
                     self._make_calls(inbox, caller)
         except BaseException as error:
             self._control.fail(error)
         call_on(self._loop, lambda: self._forget(caller))
 
-    def _opened(self, caller: Caller) -> bool:
+    def _got_ready(self, step: Callable[[], None]) -> bool:
+        """A worker that cannot start is no message's fault, so it stops the run."""
         try:
-            caller.open()
-        except Exception:
+            step()
+        except BaseException as error:
             # The signal that stops the run may have reached a process that was just starting.
-            if self._control.stopping:
-                return False
-            raise
+            if not self._control.stopping:
+                self._control.fail(error)
+            return False
         return True
 
     def _make_calls(self, inbox: Inbox, caller: Caller) -> None:
@@ -142,12 +143,12 @@ class ThreadCrew(Crew):
             if not self._control.stopping:
                 self._running[call] = caller
                 self._current.call = call
-                try:
-                    caller.prepare()
-                    call.began = self.clock()
-                    call.result = caller.call(call.argument)
-                except BaseException as error:
-                    call.error = error
+                if self._got_ready(caller.prepare) and not self._control.stopping:
+                    try:
+                        call.began = self.clock()
+                        call.result = caller.call(call.argument)
+                    except BaseException as error:
+                        call.error = error
                 with self._ending:
                     del self._running[call]
             self._ended.put(call)
