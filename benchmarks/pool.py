@@ -1,20 +1,27 @@
-"""The pool against the same work with no ordering, and against itself at ten times the size."""
+"""The pool's speed, as ratios within one run, and its memory.
 
+Name the cases to run, or none for all. The exit status is 1 if a target is missed.
+"""
+
+import argparse
 import asyncio
-import json
+import itertools
+import logging
+import multiprocessing
 import random
 import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
-from keyshared import Pool
+from keyshared import HashRing, Pool, Retry
 from keyshared.sources import FileSource
 
 ROUNDS = 3
+LANES = 1_000_000
 
 
 def seconds(action):
@@ -23,8 +30,36 @@ def seconds(action):
     return time.perf_counter() - began
 
 
-def report(what, figure, target):
-    print(f"{what}: {figure} (target: {target})", flush=True)
+def medians(*measures):
+    """Taken in turns, so that a change in the machine's load falls on all alike."""
+    rounds = [[measure() for measure in measures] for _ in range(ROUNDS)]
+    return map(statistics.median, zip(*rounds, strict=True))
+
+
+def report(what, figure, target, met):
+    print(f"{what}: {figure} (target: {target}){'' if met else ' MISSED'}", flush=True)
+    return met
+
+
+def in_a_fresh_process(function, *arguments):
+    """So that the peak memory is that call's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        return executor.submit(function, *arguments).result()
+
+
+def peak_megabytes():
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    # On Linux, ru_maxrss would include the peak of the process that started this one.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
+def do_nothing(message):
+    pass
+
+
+async def do_nothing_async(message):
+    pass
 
 
 def skewed_keys():
@@ -47,32 +82,21 @@ def skewed_keys():
 
         await asyncio.gather(*(work() for _ in range(30)))
 
-    rounds = [
-        (
-            seconds(lambda: Pool(handle, workers=30).run(pairs)),
-            seconds(lambda: asyncio.run(unordered())),
-        )
-        for _ in range(ROUNDS)
-    ]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    report(
+    ours, theirs = medians(
+        lambda: seconds(lambda: Pool(handle, workers=30).run(pairs)),
+        lambda: seconds(lambda: asyncio.run(unordered())),
+    )
+    return report(
         "skewed keys, time against no ordering",
         f"{ours / theirs:.2f} ({ours:.2f} s, {theirs:.2f} s)",
         "at most 1.10",
+        ours / theirs <= 1.10,
     )
 
 
-def peak_megabytes():
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-
-
 def run_file(path):
-    async def handle(message):
-        pass
-
     source = FileSource(path, key="key", checkpoint=f"{path}.checkpoint")
-    print(json.dumps([seconds(lambda: Pool(handle).run(source)), peak_megabytes()]))
+    return seconds(lambda: Pool(do_nothing_async).run(source)), peak_megabytes()
 
 
 def ten_times_the_rows():
@@ -83,21 +107,180 @@ def ten_times_the_rows():
             with path.open("w") as file:
                 file.write("key,number,text\n")
                 file.writelines(f"key-{n // 5},{n},{'x' * 60}\n" for n in range(rows))
-            # A process of its own, so that the peak is this run's.
-            output = subprocess.check_output([sys.executable, __file__, "run_file", path])
-            figures.append(json.loads(output))
+            figures.append(in_a_fresh_process(run_file, path))
     (small, small_peak), (large, large_peak) = figures
-    report("ten times the rows, time", f"{large / small:.1f} ({small:.1f} s, {large:.1f} s)", "10")
-    report(
+    in_time = report(
+        "ten times the rows, time",
+        f"{large / small:.1f} ({small:.1f} s, {large:.1f} s)",
+        "about 10, at most 12",
+        large / small <= 12,
+    )
+    return in_time & report(
         "ten times the rows, peak memory",
         f"{small_peak:.0f} MB, {large_peak:.0f} MB",
-        "the same, under 150 MB",
+        "the same within a tenth, under 150 MB",
+        large_peak < min(150, 1.1 * small_peak),
     )
 
 
-if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        globals()[sys.argv[1]](*sys.argv[2:])
+def burn_a_millisecond(message):
+    # The thread's own clock, so that time spent waiting for a core does not count as work.
+    end = time.thread_time() + 0.001
+    while time.thread_time() < end:
+        sum(range(500))
+
+
+def two_processes():
+    """Whole runs, with the time that the processes take to start."""
+    pairs = [(f"key-{n % 500}", n) for n in range(4_500)]
+
+    def rate(workers):
+        pool = Pool(burn_a_millisecond, workers=workers, processes=True)
+        return len(pairs) / seconds(lambda: pool.run(pairs))
+
+    one, two = medians(lambda: rate(1), lambda: rate(2))
+    return report(
+        "two processes against one, 1 ms of CPU a call",
+        f"{two / one:.2f} ({two:,.0f}/s, {one:,.0f}/s)",
+        "at least 1.7",
+        two / one >= 1.7,
+    )
+
+
+def one_key_stuck():
+    """Every second message is of the stuck key. The baseline has the others' messages alone.
+
+    Both have 64 workers, so the stuck call's worker counts as a loss. So do the wait until the
+    pool takes the call for stuck, and all reading and spilling.
+    """
+    others = [(f"key-{n % 5_000}", bytes(200)) for n in range(60_000)]
+    mixed = [pair for other in others for pair in (("stuck", bytes(200)), other)]
+    spilled = []
+
+    async def handle(message):
+        await asyncio.sleep(3600 if message.key == "stuck" else 0.010)
+
+    def rate(pairs):
+        finished, began, ended = itertools.count(1), time.perf_counter(), None
+
+        def on_result(message, result):
+            nonlocal ended
+            if next(finished) == len(others):
+                ended = time.perf_counter()
+                spilled.append(pool.stats().spilled)
+                pool.stop(grace=0)
+
+        pool = Pool(handle, on_result=on_result)
+        pool.run(pairs)
+        return len(others) / (ended - began)
+
+    healthy, stuck = rate(others), rate(mixed)
+    return report(
+        "one key stuck, the others' rate against their rate alone",
+        f"{stuck / healthy:.2f} ({stuck:,.0f}/s, {healthy:,.0f}/s; {spilled[-1]:,} spilled)",
+        "at least 0.9, while spilling",
+        stuck / healthy >= 0.9 and spilled[-1] > 0,
+    )
+
+
+def empty_handlers():
+    """What a message costs. This has no target: the executor keeps no order."""
+    pairs = [(f"key-{n % 1_000}", n) for n in range(100_000)]
+
+    def submit_all():
+        with ThreadPoolExecutor(64) as executor:
+            for pair in pairs:
+                executor.submit(do_nothing, pair)
+
+    def microseconds(action):
+        return seconds(action) / len(pairs) * 1e6
+
+    on_tasks, on_threads, theirs = medians(
+        lambda: microseconds(lambda: Pool(do_nothing_async, workers=64).run(pairs)),
+        lambda: microseconds(lambda: Pool(do_nothing, workers=64).run(pairs)),
+        lambda: microseconds(submit_all),
+    )
+    for kind, ours in (("async", on_tasks), ("plain", on_threads)):
+        print(
+            f"an empty {kind} handler, cost against ThreadPoolExecutor.submit: "
+            f"{ours / theirs:.2f} ({ours:.1f} µs, {theirs:.1f} µs)",
+            flush=True,
+        )
+    return True
+
+
+async def hang(message):
+    await asyncio.sleep(3600)
+
+
+async def refuse(message):
+    raise ConnectionRefusedError(f"the endpoint of {message.key} is down")
+
+
+def fill_lanes(how):
+    """Stop once every lane is open and has had its call, if it can have one."""
+    logging.disable(logging.WARNING)  # One for each held key.
+    keys = (f"customer-{n}" for n in itertools.count())
+    if how == "pinned":
+        ring = HashRing()
+        for worker in ("worker-0", "worker-1"):
+            ring.add(worker)
+        # The other worker idles, and for its sake the pool reads on.
+        keys = (key for key in keys if ring.select(key) == "worker-0")
+        pool = Pool(hang, workers=2, selector=HashRing())
+    elif how == "retrying":
+        pool = Pool(refuse, retry=Retry(delay=3600, max_delay=3600))
     else:
-        skewed_keys()
-        ten_times_the_rows()
+        # One more than is held, or the pool would stop and say that held keys fill it.
+        pool = Pool(refuse, retry=Retry(attempts=1), on_failure="hold", look_ahead=LANES + 1)
+
+    def lanes():
+        stats = pool.stats()
+        counts = {"pinned": stats.waiting + stats.in_flight, "retrying": stats.retries}
+        return counts.get(how, stats.held)
+
+    async def fill():
+        run = asyncio.create_task(
+            pool.run_async((key, f"{key:200}") for key in itertools.islice(keys, LANES))
+        )
+        while lanes() < LANES and not run.done():
+            await asyncio.sleep(0.05)
+        pool.stop(grace=0)
+        await run
+
+    took = seconds(lambda: asyncio.run(fill()))
+    assert lanes() == LANES, pool.stats()
+    return peak_megabytes(), took
+
+
+def million_lanes(how, what):
+    peak, took = in_a_fresh_process(fill_lanes, how)
+    return report(
+        f"a million lanes {what}", f"{peak:.0f} MB, in {took:.0f} s", "under 400 MB", peak < 400
+    )
+
+
+CASES = {
+    "skewed_keys": skewed_keys,
+    "ten_times_the_rows": ten_times_the_rows,
+    "two_processes": two_processes,
+    "one_key_stuck": one_key_stuck,
+    "empty_handlers": empty_handlers,
+    "lanes_pinned": lambda: million_lanes("pinned", "behind a stuck pinned worker"),
+    "lanes_retrying": lambda: million_lanes("retrying", "that wait for a retry"),
+    "lanes_held": lambda: million_lanes("held", "that are held"),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    names = parser.parse_args().cases or list(CASES)
+    if unknown := [name for name in names if name not in CASES]:
+        parser.error(f"no case is named {unknown[0]}; choose from {', '.join(CASES)}")
+    met = [CASES[name]() for name in names]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
