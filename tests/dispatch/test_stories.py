@@ -296,7 +296,7 @@ def test_withdrawn_messages_and_ended_pauses_leave_nothing_behind():
         stage.nack(0, until=1_000_000 + n)
         stage.dispatcher.resume(b"k")
         assert stage.sent() == {"a": [0]}
-    assert len(stage.dispatcher._timers) < 20
+    assert stage.dispatcher._timers.count < 20
     stage.publish(*[b"k"] * 1_000)
     for n in range(1_999, 1_001, -1):
         stage.withdraw(n)

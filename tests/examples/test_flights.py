@@ -1,6 +1,5 @@
 """The main job, on the real flights."""
 
-import importlib.util
 import itertools
 import json
 import os
@@ -18,14 +17,6 @@ from tests.cli.driver import wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "flights.py"
 ROWS = 336_776
-
-
-@pytest.fixture
-def example():
-    spec = importlib.util.spec_from_file_location("flights", EXAMPLE)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 @pytest.fixture

@@ -119,7 +119,8 @@ def test_a_failed_mixed_batch_is_retried_key_by_key(handler_from, error):
         on_failure="skip",
         dead_letter=lambda message, _: dead.append((message.key, message.value)),
     ).run(round_robin(3, 2))
-    assert calls == [["key-0", "key-1", "key-2"], ["key-0"], *[["key-1"]] * 3, ["key-2"]]
+    assert calls[0] == ["key-0", "key-1", "key-2"]
+    assert sorted(calls[1:]) == [["key-0"], *[["key-1"]] * 3, ["key-2"]]
     assert dead == [("key-1", 0), ("key-1", 1)]
     assert stats.finished == 4
 

@@ -36,7 +36,7 @@ def test_explain_and_lanes_say_why_each_key_waits(handler_from):
         ("waiting", "waiting", 1, 3, 1, "None"),
     ]
     assert [lane.retry_in is None for lane in lanes] == [True, False, True, True]
-    assert 40 < lanes[1].retry_in <= 100
+    assert 40 < lanes[1].retry_in <= 101
     assert all(lane.age > 0 for lane in lanes)
 
 

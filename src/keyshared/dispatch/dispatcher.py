@@ -11,11 +11,12 @@ the whole ordering rule; every event changes a lane and then asks that rule agai
 import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping
-from heapq import heapify, heappop, heappush
+from functools import partial
 from typing import Any, Generic
 
 from keyshared.dispatch.lane import Consumer, Lane, Seat
 from keyshared.dispatch.ticket import AnyTicket, TicketQueue
+from keyshared.dispatch.timers import Timers
 from keyshared.selection import Impact, Range, Selector
 
 
@@ -41,7 +42,7 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
         # Seats with a permit, the longest free first; and those of them with lanes of their own.
         self._free: OrderedDict[Seat[Consumer, AnyTicket], None] = OrderedDict()
         self._due: dict[Seat[Consumer, AnyTicket], None] = {}
-        self._timers: list[tuple[float, int, Hashable]] = []  # time, arrival (for ties), lane
+        self._timers = Timers(partial(_is_paused_until, self._lanes))
         self._withdrawn: set[int] = set()  # arrivals in flight whose outcome will be ignored
 
     # Members
@@ -118,7 +119,7 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
             self._unready(lane)
             lane.push(ticket)
             if until is not None:
-                self._pause(lane, ticket, until)
+                self._pause(lane, ticket.lane, until)
         self._review_or_forget(lane, ticket)
         return counts
 
@@ -189,21 +190,19 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
 
     def next_wake(self) -> float | None:
         """The time at which `advance` will next have something to do."""
-        while self._timers and not self._is_live(self._timers[0]):
-            heappop(self._timers)
-        return self._timers[0][0] if self._timers else None
+        return self._timers.earliest()
 
     def advance(self, now: float) -> None:
         """Resume the lanes whose time has come."""
         while (wake := self.next_wake()) is not None and wake <= now:
-            self.resume(heappop(self._timers)[2])
+            self.resume(self._timers.pop())
 
     def pause(self, lane_id: Hashable, until: float) -> None:
         """Keep a lane's waiting messages back until then, or until `resume`."""
         lane = self._lanes[lane_id]
         assert lane.head is not None, "no message of the lane waits"
         self._unready(lane)
-        self._pause(lane, lane.head, until)
+        self._pause(lane, lane_id, until)
 
     def resume(self, lane_id: Hashable) -> None:
         """End a lane's pause now."""
@@ -359,17 +358,15 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
             return False
         return True
 
-    def _pause(self, lane: Lane[Consumer, AnyTicket], ticket: AnyTicket, until: float) -> None:
+    def _pause(self, lane: Lane[Consumer, AnyTicket], lane_id: Hashable, until: float) -> None:
         if lane.paused_until is not None and lane.paused_until >= until:
             return
-        lane.paused_until = until
-        if until == math.inf:
-            return
-        heappush(self._timers, (until, ticket.arrival, ticket.lane))
-        if len(self._timers) > 2 * len(self._lanes) + 16:
-            self._timers = list({t[2]: t for t in self._timers if self._is_live(t)}.values())
-            heapify(self._timers)
+        lane.paused_until = until if until == math.inf else self._timers.add(lane_id, until)
+        if self._timers.count > 2 * len(self._lanes) + 16:
+            self._timers.drop_stale()
 
-    def _is_live(self, timer: tuple[float, int, Hashable]) -> bool:
-        lane = self._lanes.get(timer[2])
-        return lane is not None and lane.paused_until == timer[0]
+
+def _is_paused_until(
+    lanes: Mapping[Hashable, Lane[Any, Any]], lane_id: Hashable, time: float
+) -> bool:
+    return lane_id in lanes and lanes[lane_id].paused_until == time

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import random
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
@@ -133,7 +134,7 @@ class Outcomes:
 
     def _retry(self, entries: list[Entry], delay: float) -> None:
         self._backlog.retries += 1
-        self._backlog.put_back(entries, until=time.monotonic() + delay if delay else None)
+        self._backlog.put_back(entries, until=_wake_time(delay) if delay else None)
         self.retry_alarm.set(self._backlog.dispatcher.next_wake())
 
     def _retries_due(self) -> None:
@@ -188,3 +189,9 @@ class Outcomes:
             self._control.fail(error)
             return False
         return True
+
+
+def _wake_time(delay: float) -> float:
+    """Late by under 1% of the delay, so that lanes which fail together share one timer."""
+    step = 2.0 ** (math.frexp(max(delay, 0.001))[1] - 8)
+    return math.ceil((time.monotonic() + delay) / step) * step

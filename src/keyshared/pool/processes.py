@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -88,7 +89,13 @@ class ProcessCaller(Caller):
         self._pipe, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs,), name="keyshared", daemon=True)
         with theirs, _starting:
-            process.start()
+            # The child inherits the mask, so a Ctrl-C cannot hit it while it imports.
+            resource_tracker.ensure_running()  # Starting this would clear the mask.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            try:
+                process.start()
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._process = process
         self._events = select.poll()
         self._events.register(self._pipe, select.POLLIN)
@@ -156,6 +163,7 @@ def _ending(status: int) -> str:
 def _serve(pipe: Connection) -> None:
     _die_with_parent()
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the parent to act on.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     os.set_inheritable(pipe.fileno(), False)
     caller: Caller
 

@@ -7,8 +7,9 @@ if it is so long that it crowds out the rest. Stalled lanes do not count against
 import math
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Hashable
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterator
+from itertools import islice
 from operator import attrgetter
 
 from keyshared.pool.backlog import Backlog
@@ -32,6 +33,7 @@ class Triage:
         self._payloads = backlog.payloads
         self._staff = staff
         self._hot_since: dict[Hashable, float] = {}
+        self._chosen: deque[Entry] = deque()
         self._spill_again_at = -math.inf
         self.spill_error: SpillError | None = None
 
@@ -49,7 +51,9 @@ class Triage:
         excess = len(in_window) + wanted - self._window
         if excess > 0 and time.monotonic() >= self._spill_again_at:
             before = len(in_window)
-            self._spill(max(excess, self._window // 8))  # Choosing is costly, so choose many.
+            self._spill(excess)
+            if len(in_window) == before and not self.spill_error:  # The choice was out of date.
+                self._spill(excess)
             if len(in_window) == before and (self.spill_error or self._payloads.unpicklable):
                 self._spill_again_at = time.monotonic() + SPILL_RETRY_DELAY
         room = self._window - len(in_window)
@@ -59,19 +63,11 @@ class Triage:
         return room
 
     def _spill(self, count: int) -> None:
-        lanes, payloads = self._dispatcher.lanes, self._payloads
-        in_window = self._lanes_in_window()
-        stalled = self._stalled(in_window)
-        rank = {lane_id: (lane_id in stalled, lanes[lane_id].depth) for lane_id in in_window}
-
-        def needed_last(entry: Entry) -> tuple[bool, bool, int, int]:
-            is_stalled, depth = rank[entry.lane]
-            return is_stalled, entry is not lanes[entry.lane].head, depth, entry.arrival
-
-        kept = payloads.unpicklable | self._dispatcher.arrivals_in_flight()
-        waiting = [entry for arrival, entry in payloads.in_window.items() if arrival not in kept]
+        # Choosing is costly, so one choice serves several spills, each too short to be felt.
+        if len(self._chosen) < count:
+            self._choose(count + self._window // 8)
         try:
-            payloads.spill(sorted(waiting, key=needed_last, reverse=True), count)
+            self._payloads.spill(self._victims(), count)
         except SpillError as error:
             if self.spill_error is None:
                 log.warning(
@@ -83,6 +79,34 @@ class Triage:
             self.spill_error = error
         else:
             self.spill_error = None
+
+    def _victims(self) -> Iterator[Entry]:
+        payloads = self._payloads
+        while self._chosen:
+            entry = self._chosen.popleft()
+            if entry.arrival in payloads.in_window and self._dispatcher.holder_of(entry) is None:
+                yield entry
+
+    def _choose(self, count: int) -> None:
+        """Stalled lanes before moving ones, long before short, new before old, and heads last."""
+        lanes, payloads = self._dispatcher.lanes, self._payloads
+        kept = payloads.unpicklable | self._dispatcher.arrivals_in_flight()
+        waiting: defaultdict[Hashable, list[Entry]] = defaultdict(list)
+        for entry in reversed(payloads.in_window.values()):
+            if entry.arrival not in kept:
+                waiting[entry.lane].append(entry)
+        stalled = self._stalled(self._lanes_in_window())
+
+        def needed_last() -> Iterator[Entry]:
+            for is_stalled in (True, False):
+                group = [lane_id for lane_id in waiting if (lane_id in stalled) == is_stalled]
+                group.sort(key=lambda lane_id: -lanes[lane_id].depth)
+                for is_head in (False, True):
+                    for lane_id in group:
+                        head = lanes[lane_id].head
+                        yield from (e for e in waiting[lane_id] if (e is head) == is_head)
+
+        self._chosen = deque(islice(needed_last(), count))
 
     def _lanes_in_window(self) -> Counter[Hashable]:
         return Counter(map(attrgetter("lane"), self._payloads.in_window.values()))
