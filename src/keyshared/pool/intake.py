@@ -12,6 +12,7 @@ from keyshared.pool.source import Source
 from keyshared.pool.triage import Triage
 
 READ_SIZE = 256  # Taking this many in keeps the loop busy for well under a millisecond.
+SPILL_READ_SIZE = 64  # The same, when each message may push another out to disk.
 READ_PATIENCE = 0.002  # How long a nearly full window may wait for room for a whole read.
 SURVEY_INTERVAL = 0.1  # After a survey that found no reason to read on. Each takes a few ms.
 
@@ -56,7 +57,8 @@ class Intake:
                 self._allowance -= len(messages)
                 self._control.dispatch()
                 since_yield += len(messages)
-                if since_yield >= READ_SIZE:  # A source that never waits must not hog the loop.
+                # A source that never waits must not hog the loop.
+                if since_yield >= (READ_SIZE if self._room() > 0 else SPILL_READ_SIZE):
                     since_yield = 0
                     await asyncio.sleep(0)
         except Exception as error:
@@ -96,11 +98,11 @@ class Intake:
                 return 0
             self._allowance = self._triage.shortfall()
             self._next_survey, self._drained_at = 0.0, -1
-        limit = min(self._allowance, READ_SIZE, self._look_ahead - self._backlog.unfinished)
+        limit = min(self._allowance, SPILL_READ_SIZE, self._look_ahead - self._backlog.unfinished)
         if limit > 0:
             limit = min(limit, self._triage.make_room(limit))
         self.jammed = limit <= 0 and self._backlog.held == self._backlog.unfinished >= self._window
-        if limit > max(0, self._room()):
+        if limit > 0 and self._allowance > self._room():
             return limit
         self._allowance = 0
         self._next_survey = time.monotonic() + SURVEY_INTERVAL
