@@ -1,0 +1,1 @@
+"""A single-node broker that speaks Pulsar's binary protocol: a shell over the dispatcher."""

@@ -1,0 +1,71 @@
+"""A real `keyshared serve` process on a free loopback port."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import time
+
+PATIENCE = 30
+
+
+class BrokerProcess:
+    """`start` after `kill` or `stop` brings it back on the same port and data."""
+
+    def __init__(self, folder, *flags, **popen_options):
+        self.data = folder / "data"
+        self.port = 0
+        self._log = folder / "broker.log"
+        self._flags = flags
+        self._popen_options = popen_options
+        self.process = None
+
+    @property
+    def url(self):
+        return f"pulsar://127.0.0.1:{self.port}"
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def start(self):
+        command = [sys.executable, "-m", "keyshared", "serve", "--data", self.data]
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(
+                [*command, "--port", str(self.port), *self._flags],
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                **self._popen_options,
+            )
+        with self.process.stdout:
+            ready = re.search(r"pulsar://127.0.0.1:(\d+)", self.process.stdout.readline())
+        assert ready, f"the broker did not start: {self.log}"
+        self.port = int(ready[1])
+        return self
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(PATIENCE)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@contextlib.contextmanager
+def running_broker(folder, *flags, **popen_options):
+    broker = BrokerProcess(folder, *flags, **popen_options)
+    try:
+        yield broker.start()
+    finally:
+        if broker.process is not None:
+            broker.kill()
+    assert "Traceback" not in broker.log, broker.log
+
+
+def wait_until(condition, patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
