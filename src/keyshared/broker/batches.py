@@ -1,0 +1,64 @@
+"""Looks inside a batch, for the keys of its messages."""
+
+import zlib
+from collections.abc import Callable, Iterator
+
+import cramjam
+from google.protobuf.message import DecodeError
+
+from keyshared.broker.keys import own_key
+from keyshared.broker.protocol import SingleMetadata, Wire
+
+# Clients close a batch at 128 KiB or 1,000 messages unless told otherwise, and at 5 MiB at most.
+UNPACKED_BYTES_MAX = 8 * 2**20
+MESSAGES_MAX = 10_000
+
+_NONE, _LZ4, _ZLIB, _ZSTD, _SNAPPY = range(5)
+
+# Each fills the buffer that it is given, and fails rather than outgrow it.
+_FILLERS: dict[int, Callable[[memoryview, bytearray], int]] = {
+    _LZ4: lambda packed, room: cramjam.lz4.decompress_block_into(packed, room, len(room)),
+    _ZSTD: cramjam.zstd.decompress_into,
+    _SNAPPY: cramjam.snappy.decompress_raw_into,
+}
+
+
+def batch_keys(metadata: Wire, payload: memoryview) -> Iterator[bytes | None]:
+    """The keys of a batch's first `MESSAGES_MAX` messages, in order; None stands for no key.
+
+    Never raises. It ends where the batch cannot be read any further: at once if the entry is no
+    batch, is encrypted, or unpacks to more than `UNPACKED_BYTES_MAX`.
+    """
+    if not metadata.HasField("num_messages_in_batch") or metadata.encryption_keys:
+        return
+    rest = _unpack(metadata.compression, payload, metadata.uncompressed_size)
+    for _ in range(min(metadata.num_messages_in_batch, MESSAGES_MAX)):
+        body_start = 4 + int.from_bytes(rest[:4])
+        if body_start > len(rest):
+            return
+        try:
+            single = SingleMetadata.FromString(bytes(rest[4:body_start]))
+        except DecodeError:
+            return
+        body_end = body_start + single.payload_size
+        if not single.HasField("payload_size") or not body_start <= body_end <= len(rest):
+            return
+        yield own_key(single)
+        rest = rest[body_end:]
+
+
+def _unpack(codec: int, packed: memoryview, size: int) -> memoryview:
+    """At most `size` bytes of a compressed payload, or nothing if it cannot be unpacked."""
+    if codec == _NONE:
+        return packed
+    if 0 < size <= UNPACKED_BYTES_MAX:  # To zlib, a limit of 0 means no limit.
+        try:
+            if codec == _ZLIB:  # Streaming, because Java's client does not finish the stream.
+                return memoryview(zlib.decompressobj().decompress(packed, size))
+            if codec in _FILLERS:
+                room = bytearray(size)
+                length = _FILLERS[codec](packed, room)
+                return memoryview(room)[:length]
+        except (zlib.error, cramjam.DecompressionError):
+            pass
+    return memoryview(b"")
