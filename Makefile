@@ -37,7 +37,7 @@ test-sanitizers: $(SANITIZED)/.copy
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	$(SANITIZED)/bin/python .ci/check_build.py sanitizers --capture=sys
 
-lint: $(VENV)/.package $(VENV)/.group-test
+lint: $(VENV)/.package $(VENV)/.group-test $(VENV)/.group-clients
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -45,7 +45,7 @@ lint: $(VENV)/.package $(VENV)/.group-test
 
 # The two-thread figure needs `make test-free-threaded` first. A missed target fails the whole,
 # but only after every script has shown its figures.
-bench: $(VENV)/.package $(VENV)/.group-bench $(VENV)/.flights
+bench: $(VENV)/.package $(VENV)/.group-bench $(VENV)/.group-clients $(VENV)/.flights
 	@status=0; for script in benchmarks/[!_]*.py; do \
 		echo "== $$script"; $(BIN)/python $$script || status=1; \
 	done; exit $$status
@@ -69,7 +69,7 @@ $(FREE_THREADED)/.pip:
 # The old extension goes first, so that a failed build cannot leave it in use.
 $(VENV)/.package: $(VENV)/.pip pyproject.toml setup.py $(C_SOURCES)
 	rm -f $(EXTENSIONS)
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.[broker]'
 	@touch $@
 
 # These builds start from a copy, so they share no object file or extension with the one above.

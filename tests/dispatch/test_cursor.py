@@ -79,3 +79,23 @@ def test_a_damaged_cursor_is_refused(damage, complaint):
     data = cursor_over(range(10), finished=[2, 5]).to_bytes()
     with pytest.raises(ValueError, match=complaint):
         Cursor.from_bytes(damage(data))
+
+
+def test_a_cursor_over_a_whole_log():
+    cursor = Cursor(5)
+    cursor.extend_to(20)
+    cursor.finish_below(8)
+    cursor.finish(11)
+    assert (cursor.mark, cursor.end) == (8, 20)
+    assert cursor.open_from(10, 3) == restarted(cursor).open_from(10, 3) == [10, 12, 13]
+
+
+def test_catching_up_finishes_only_what_every_other_cursor_has():
+    kept = cursor_over(range(10), finished=[])
+    others = [cursor_over(range(10), [0, 2, 3, 5, 8]), cursor_over(range(7), [1, 2, 3, 5])]
+    untouched = kept.copy()
+    assert kept.catch_up_with(others, below=10, limit=2) == [2, 3]
+    assert kept.catch_up_with(others, below=5, limit=9) == []
+    assert kept.catch_up_with(others, below=10, limit=9) == [5]
+    assert list(kept.open_positions()) == [0, 1, 4, 6, 7, 8, 9]
+    assert untouched.open_count == 10

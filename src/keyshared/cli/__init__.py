@@ -12,6 +12,7 @@ import typer
 
 from keyshared.cli.ring import RingCommand, ring
 from keyshared.cli.run import run
+from keyshared.cli.serve import serve
 from keyshared.cli.status import CommandError, Status
 from keyshared.cli.terminal import say
 
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command(cls=RingCommand)(ring)
+app.command()(serve)
 
 
 def _show_version(asked: bool) -> None:

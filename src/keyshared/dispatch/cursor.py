@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice, takewhile
 
 from pyroaring import BitMap64
 
@@ -63,6 +64,30 @@ class Cursor:
 
     def finish(self, position: int) -> None:
         self._open.discard(position)
+
+    def finish_below(self, position: int) -> None:
+        self._open.remove_range(0, position)
+
+    def extend_to(self, end: int) -> None:
+        """Open every position from the present end up to this one, for a log with no gaps."""
+        if end > self._end:
+            self._open.add_range(self._end, end)
+            self._end = self._unread = end
+
+    def open_from(self, start: int, limit: int) -> list[int]:
+        return list(islice(self._open.iter_equal_or_larger(start), limit))
+
+    def catch_up_with(self, others: Iterable[Cursor], below: int, limit: int) -> list[int]:
+        """Finish and return up to `limit` positions under `below` that all others have finished."""
+        candidates = self._open
+        for other in others:
+            candidates, below = candidates - other._open, min(below, other._end)
+        positions = list(islice(takewhile(below.__gt__, candidates), limit))
+        self._open.difference_update(BitMap64(positions))
+        return positions
+
+    def copy(self) -> Cursor:
+        return Cursor.from_bytes(self.to_bytes())
 
     def to_bytes(self) -> bytes:
         open_positions = self._open.copy()

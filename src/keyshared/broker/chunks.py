@@ -1,0 +1,77 @@
+"""Gathers the chunks of a message, so that a consumer who joins cannot split it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from typing import TYPE_CHECKING, NamedTuple
+
+from keyshared.broker.entries import CHUNKS_MAX, Header
+
+if TYPE_CHECKING:
+    from keyshared.broker.subscription import Subscription
+
+log = logging.getLogger("keyshared.broker")
+
+# Ten times what clients wait: the producer may only be reconnecting.
+EXPIRE_AFTER = 600.0
+CHUNKS_KEPT_MAX = 2 * CHUNKS_MAX
+
+
+class _Partial(NamedTuple):
+    last_seen: float
+    size: int  # of the largest chunk
+    positions: dict[int, int]  # by chunk number
+
+
+class ChunkAssembler:
+    def __init__(self, subscription: Subscription) -> None:
+        self._subscription = subscription
+        self._partials: dict[tuple[bytes | None, int], _Partial] = {}  # The longest silent first.
+        self._kept = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, position: int, header: Header) -> tuple[tuple[int, ...], int] | None:
+        """Once a message is whole, return its positions and the size of its largest chunk."""
+        identity = header.chunk_of, header.chunks
+        _, size, positions = self._partials.pop(identity, None) or (0, 0, {})
+        self._kept -= len(positions)
+        if header.chunk in positions:  # It was sent again after a reconnection.
+            self._subscription.finish([positions[header.chunk]])
+        positions[header.chunk], size = position, max(size, header.size)
+        if len(positions) == header.chunks:
+            return tuple(positions[chunk] for chunk in range(header.chunks)), size
+        self._partials[identity] = _Partial(time.monotonic(), size, positions)
+        self._kept += len(positions)
+        while self._kept > CHUNKS_KEPT_MAX:
+            self._drop_oldest()
+        return None
+
+    def expire(self) -> None:
+        """Call this only at the end of the topic: before it, missing chunks may just be unread."""
+        self.close()
+        while self._partials:
+            left = next(iter(self._partials.values())).last_seen + EXPIRE_AFTER - time.monotonic()
+            if left > 0:
+                loop = asyncio.get_running_loop()
+                self._timer = loop.call_later(left, self._subscription.pump_soon)
+                return
+            self._drop_oldest()
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _drop_oldest(self) -> None:
+        name, chunks = identity = next(iter(self._partials))
+        positions = self._partials.pop(identity).positions
+        self._kept -= len(positions)
+        self._subscription.finish(positions.values())
+        log.warning(
+            "dropping chunked message %.100r on %r: only %d of its %d chunks came",
+            name,
+            self._subscription.topic.name,
+            len(positions),
+            chunks,
+        )

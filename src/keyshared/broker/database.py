@@ -1,0 +1,231 @@
+"""Every SQL statement of the broker. One connection reads on the loop, and one writes off it."""
+
+import contextlib
+import json
+import sqlite3
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from keyshared.broker.entries import Header
+from keyshared.broker.folder import DataFolder, StorageError
+
+VERSION = 1
+SEQUENCE_LIFETIME = 7 * 86_400  # How long deduplication remembers a silent producer.
+
+_APPLICATION_ID = int.from_bytes(b"KSHD")
+_POSITION_BITS = 40  # An entry's row id is its topic's id, then its position.
+_SCHEMA = f"""
+    CREATE TABLE topics (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, state BLOB NOT NULL);
+    CREATE TABLE subscriptions (
+        topic INTEGER, name TEXT, state BLOB NOT NULL, PRIMARY KEY (topic, name));
+    CREATE TABLE sequences (
+        topic INTEGER, producer TEXT, sequence INTEGER NOT NULL, seen INTEGER NOT NULL,
+        PRIMARY KEY (topic, producer));
+    CREATE TABLE entries (
+        id INTEGER PRIMARY KEY, key BLOB NOT NULL, messages INTEGER NOT NULL,
+        size INTEGER NOT NULL, deliver_at INTEGER, chunk_of BLOB, chunk INTEGER NOT NULL,
+        chunks INTEGER NOT NULL, mixed_by TEXT, data BLOB NOT NULL);
+    CREATE INDEX delayed ON entries (id >> {_POSITION_BITS}, deliver_at)
+        WHERE deliver_at IS NOT NULL;
+    PRAGMA application_id = {_APPLICATION_ID};
+    PRAGMA user_version = {VERSION};
+"""
+_HEADER = ", ".join(Header._fields)
+_POSITION = f"id & {2**_POSITION_BITS - 1}"
+_AMONG = "id IN (SELECT ? + value FROM json_each(?))"
+_ROW = f"({', '.join('?' * (len(Header._fields) + 2))})"
+_ROWS_PER_INSERT_MAX = 1024
+_SPARE_PAGES = 2048  # Free pages that are kept for reuse, and the most given back at one time.
+
+
+@dataclass
+class State:
+    """Changes other than new entries. A subscription whose state is None is deleted."""
+
+    topics: dict[int, tuple[str, bytes]] = field(default_factory=dict)
+    subscriptions: dict[tuple[int, str], bytes | None] = field(default_factory=dict)
+    trimmed: list[tuple[int, list[int]]] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.topics)
+
+
+NewEntry = tuple[int, int, Header, bytes]  # topic, position, header, data
+Sequences = dict[tuple[int, str], int]  # by topic and producer
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self._folder = DataFolder(path)
+        self.name = self._folder.database
+        self._next_expiry = 0.0
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._folder.close)
+            try:
+                self._writer = on_failure.enter_context(contextlib.closing(self._connect()))
+                self._prepare()
+                self._reader = self._connect()
+            except (sqlite3.Error, OSError) as error:
+                raise StorageError(f"cannot open {self.name}: {error}") from error
+            on_failure.pop_all()
+        self._folder.take_reserve()
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+        self._folder.close()
+
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(self.name, isolation_level=None, check_same_thread=False)
+
+    def _prepare(self) -> None:
+        is_new = not self._writer.execute("SELECT 1 FROM sqlite_master").fetchall()
+        if not is_new and self._pragma("application_id") != _APPLICATION_ID:
+            raise StorageError(f"{self.name} is not a keyshared database; choose another folder")
+        if not is_new and (version := self._pragma("user_version")) != VERSION:
+            raise StorageError(
+                f"{self.name} has version {version}, and this release reads {VERSION}; "
+                "upgrade keyshared"
+            )
+        if is_new:
+            self._writer.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        self._writer.executescript(f"""
+            PRAGMA journal_mode = WAL;
+            PRAGMA synchronous = FULL;
+            PRAGMA fullfsync = ON;
+            PRAGMA secure_delete = OFF;
+            PRAGMA journal_size_limit = {8 * 2**20};
+        """)
+        if is_new:
+            self._writer.executescript(f"BEGIN; {_SCHEMA} COMMIT;")
+            self._folder.sync()
+
+    # Reading, on the loop
+
+    def topics(self) -> list[tuple[int, str, bytes]]:
+        return self._read("SELECT id, name, state FROM topics")
+
+    def subscriptions(self) -> list[tuple[int, str, bytes]]:
+        return self._read("SELECT topic, name, state FROM subscriptions")
+
+    def end_of(self, topic: int) -> int:
+        """One past the position of the topic's last stored entry."""
+        query = f"SELECT {_POSITION} FROM entries WHERE id >= ? AND id < ? ORDER BY id DESC LIMIT 1"
+        rows = self._read(query, _first_id(topic), _first_id(topic + 1))
+        return int(rows[0][0]) + 1 if rows else 0
+
+    def last_sequence(self, topic: int, producer: str) -> int:
+        query = "SELECT sequence FROM sequences WHERE topic = ? AND producer = ?"
+        rows = self._read(query, topic, producer)
+        return int(rows[0][0]) if rows else -1
+
+    def headers(self, topic: int, positions: Sequence[int]) -> dict[int, Header]:
+        query = f"SELECT {_POSITION}, {_HEADER} FROM entries WHERE {_AMONG} ORDER BY id"
+        return _by_position(self._read(query, _first_id(topic), json.dumps(positions)))
+
+    def data(self, topic: int, positions: Sequence[int]) -> dict[int, bytes]:
+        query = f"SELECT {_POSITION}, data FROM entries WHERE {_AMONG}"
+        return dict(self._read(query, _first_id(topic), json.dumps(positions)))
+
+    def delayed(self, topic: int, after: tuple[int, int], limit: int) -> dict[int, Header]:
+        """Delayed entries in order of time and position, from after one such pair."""
+        query = f"""
+            SELECT {_POSITION}, {_HEADER} FROM entries INDEXED BY delayed
+            WHERE id >> {_POSITION_BITS} = ? AND deliver_at IS NOT NULL
+                AND (deliver_at, id) > (?, ?)
+            ORDER BY deliver_at, id LIMIT ?"""
+        return _by_position(self._read(query, topic, after[0], _first_id(topic) + after[1], limit))
+
+    def _read(self, query: str, *parameters: object) -> list[Any]:
+        try:
+            return self._reader.execute(query, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise StorageError(f"cannot read {self.name}: {error}") from error
+
+    # Writing, on the journal's thread
+
+    def commit(self, entries: list[NewEntry], sequences: Sequences, state: State) -> None:
+        """All of it is on disk when this returns, or it raises StorageError."""
+        try:
+            with self._writer:
+                self._writer.execute("BEGIN IMMEDIATE")
+                self._save_state(state)
+                self._insert(entries)
+                self._save_sequences(sequences)
+        except sqlite3.Error as error:
+            self._folder.give_up_reserve()
+            raise StorageError(f"cannot write {self.name}: {error}") from error
+
+    def shrink(self) -> bool:
+        """Give some free pages back to the disk if most are free. True if it should go on."""
+        with contextlib.suppress(sqlite3.Error):  # The next commit will report it.
+            free = self._pragma("freelist_count")
+            if free > max(_SPARE_PAGES, self._pragma("page_count") // 2):
+                self._writer.executescript(
+                    f"PRAGMA incremental_vacuum({_SPARE_PAGES}); PRAGMA wal_checkpoint;"
+                )
+                return True
+        return False
+
+    def recover(self) -> bool:
+        """After a failed commit, free what can be freed. True if there is room again."""
+        try:
+            self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            for _ in range(16):
+                self._writer.executescript(
+                    f"PRAGMA incremental_vacuum({_SPARE_PAGES // 4});"
+                    "PRAGMA wal_checkpoint(TRUNCATE);"
+                )
+        except sqlite3.Error:
+            return False
+        return self._folder.take_reserve()
+
+    def _insert(self, entries: list[NewEntry]) -> None:
+        # Many rows to a statement, since each statement must win the GIL back from a busy loop.
+        # Only powers of two, so that the statements stay prepared.
+        done = 0
+        while done < len(entries):
+            count = min(_ROWS_PER_INSERT_MAX, 1 << (len(entries) - done).bit_length() - 1)
+            values: list[object] = []
+            for topic, position, header, data in entries[done : done + count]:
+                values += (_first_id(topic) + position, *header, data)
+            # REPLACE, because a commit that reported failure may have reached the disk.
+            self._writer.execute(f"REPLACE INTO entries VALUES {', '.join([_ROW] * count)}", values)
+            done += count
+
+    def _save_state(self, state: State) -> None:
+        execute = self._writer.execute
+        for topic, (name, saved) in state.topics.items():
+            execute("REPLACE INTO topics VALUES (?, ?, ?)", (topic, name, saved))
+        for identity, cursor in state.subscriptions.items():
+            if cursor is None:
+                execute("DELETE FROM subscriptions WHERE topic = ? AND name = ?", identity)
+            else:
+                execute("REPLACE INTO subscriptions VALUES (?, ?, ?)", (*identity, cursor))
+        for topic, positions in state.trimmed:
+            execute(
+                f"DELETE FROM entries WHERE {_AMONG}", (_first_id(topic), json.dumps(positions))
+            )
+
+    def _save_sequences(self, sequences: Sequences) -> None:
+        now = int(time.time())
+        for identity, sequence in sequences.items():
+            query = "REPLACE INTO sequences VALUES (?, ?, ?, ?)"
+            self._writer.execute(query, (*identity, sequence, now))
+        if sequences and now >= self._next_expiry:
+            self._next_expiry = now + 3_600
+            self._writer.execute("DELETE FROM sequences WHERE seen < ?", (now - SEQUENCE_LIFETIME,))
+
+    def _pragma(self, name: str) -> int:
+        return int(self._writer.execute(f"PRAGMA {name}").fetchall()[0][0])
+
+
+def _first_id(topic: int) -> int:
+    return topic << _POSITION_BITS
+
+
+def _by_position(rows: Iterable[Sequence[Any]]) -> dict[int, Header]:
+    return {row[0]: Header._make(row[1:]) for row in rows}

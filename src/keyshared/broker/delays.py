@@ -1,0 +1,75 @@
+"""Delayed entries wait on disk. A subscription keeps one bit for each, and one timer."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from typing import TYPE_CHECKING
+
+from pyroaring import BitMap64
+
+from keyshared.broker.entries import Header
+
+if TYPE_CHECKING:
+    from keyshared.broker.subscription import Subscription
+
+TIMER_MAX = 60.0  # The wall clock may be changed meanwhile.
+
+
+class Delays:
+    def __init__(self, subscription: Subscription) -> None:
+        self._subscription = subscription
+        self._parked = BitMap64()
+        self._scanned_to: tuple[int, int] | None = (
+            None  # A time and position; all parked are later.
+        )
+        self._next_due: float = math.inf
+        self._timer: asyncio.TimerHandle | None = None
+
+    def park(self, position: int, deliver_at: int) -> bool:
+        """Keep an entry back until its time. False if that has come."""
+        if deliver_at <= _now():
+            return False
+        before = (deliver_at, position - 1)
+        self._scanned_to = min(self._scanned_to or before, before)
+        self._parked.add(position)
+        self._next_due = min(self._next_due, deliver_at)
+        return True
+
+    def forget(self, position: int) -> None:
+        self._parked.discard(position)
+
+    def take_due(self, limit: int) -> list[tuple[int, Header]] | None:
+        """Up to `limit` entries whose time has come, or None if it is too early to look."""
+        if not self._parked or self._scanned_to is None:
+            self._scanned_to, self._next_due = None, math.inf
+            return None
+        now = _now()
+        if now < self._next_due:
+            self.close()
+            delay = min(TIMER_MAX, (self._next_due - now) / 1000)
+            self._timer = asyncio.get_running_loop().call_later(delay, self._subscription.pump_soon)
+            return None
+        topic, due = self._subscription.topic, []
+        headers = topic.context.database.delayed(topic.id, self._scanned_to, limit)
+        if not headers:
+            self._next_due = math.inf
+        for position, header in headers.items():
+            assert header.deliver_at is not None
+            if header.deliver_at > now:
+                self._next_due = header.deliver_at
+                break
+            self._scanned_to = header.deliver_at, position
+            if position in self._parked:
+                self._parked.remove(position)
+                due.append((position, header))
+        return due
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+
+def _now() -> float:
+    return time.time() * 1000

@@ -1,0 +1,93 @@
+"""An entry is what one SEND carries: a message, a batch or a chunk. It is stored as it came."""
+
+from typing import NamedTuple
+
+import google_crc32c
+from google.protobuf.message import DecodeError
+
+from keyshared.broker.batches import batch_keys
+from keyshared.broker.keys import own_key, spreading_key
+from keyshared.broker.names import NAME_LENGTH_MAX
+from keyshared.broker.protocol import Error, Metadata, Refusal, Violation, Wire
+
+KEY_SIZE_MAX = 2**15  # The key of every waiting entry is in memory.
+BATCH_SIZE_MAX = 2**20
+CHUNKS_MAX = 50_000
+
+_CHECKSUM_MAGIC = b"\x0e\x01"
+_CHECKED_FROM = 6  # after the magic and the checksum
+_METADATA_FROM = 10  # after its size, too
+
+
+class Header(NamedTuple):
+    """What dispatch needs to know of an entry. The database has a column for each field.
+
+    Attributes:
+        messages: How many it holds, which is its cost in permits.
+        deliver_at: For a delayed entry, milliseconds since 1970.
+        chunk_of: For a chunk, what names its message.
+        mixed_by: For a batch with several keys, its producer's name.
+    """
+
+    key: bytes
+    messages: int
+    size: int
+    deliver_at: int | None
+    chunk_of: bytes | None
+    chunk: int
+    chunks: int
+    mixed_by: str | None
+
+
+def read_entry(data: bytes) -> tuple[Header, bytes]:
+    """Check what follows a SEND command. Return its header, and the bytes to store."""
+    if not data.startswith(_CHECKSUM_MAGIC):  # Old clients send none, and Go's demands one.
+        data = _CHECKSUM_MAGIC + _checksum(data) + data
+    elif _checksum(data[_CHECKED_FROM:]) != data[2:_CHECKED_FROM]:
+        raise Refusal(Error.CHECKSUM, "the message does not match its checksum")
+    payload_from = _METADATA_FROM + int.from_bytes(data[_CHECKED_FROM:_METADATA_FROM])
+    if payload_from > len(data):
+        raise Violation("a message that is cut short")
+    try:
+        metadata = Metadata.FromString(data[_METADATA_FROM:payload_from])
+    except DecodeError:
+        raise Violation("message metadata that is not protobuf") from None
+
+    key, messages, mixed_by = own_key(metadata), 1, None
+    if metadata.HasField("num_messages_in_batch"):
+        messages = metadata.num_messages_in_batch
+        if not 1 <= messages <= BATCH_SIZE_MAX:
+            raise Refusal(Error.NOT_ALLOWED, f"a batch cannot have {messages} messages")
+        key, mixed_by = _look_into_batch(metadata, memoryview(data)[payload_from:], key)
+    if key is None:
+        key = spreading_key(metadata)
+    if len(key) > KEY_SIZE_MAX:
+        raise Refusal(Error.NOT_ALLOWED, f"a key can have at most {KEY_SIZE_MAX:,} bytes")
+
+    chunks, chunk_of = metadata.num_chunks_from_msg, None
+    if chunks > 1:
+        chunk_of = metadata.uuid
+        if not 0 <= metadata.chunk_id < chunks <= CHUNKS_MAX or len(chunk_of) > KEY_SIZE_MAX:
+            raise Refusal(Error.NOT_ALLOWED, f"chunk {metadata.chunk_id} of {chunks} is not valid")
+    deliver_at = metadata.deliver_at_time or None
+    header = Header(
+        key, messages, len(data), deliver_at, chunk_of, metadata.chunk_id, chunks, mixed_by
+    )
+    return header, data
+
+
+def _look_into_batch(
+    metadata: Wire, payload: memoryview, outer_key: bytes | None
+) -> tuple[bytes | None, str | None]:
+    """Some clients leave the key inside, and most put several keys in a batch by default."""
+    keys = batch_keys(metadata, payload)
+    first = next(keys, None)
+    mixed_by = None
+    if any(key != first for key in keys):
+        mixed_by = metadata.producer_name[:NAME_LENGTH_MAX].decode(errors="replace")
+    return first if outer_key is None else outer_key, mixed_by
+
+
+def _checksum(data: bytes) -> bytes:
+    checksum: int = google_crc32c.value(data)  # type: ignore[no-untyped-call, unused-ignore]
+    return checksum.to_bytes(4)

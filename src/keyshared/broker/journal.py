@@ -1,0 +1,175 @@
+"""Group commit: whatever arrives during one write to disk goes into the next.
+
+Each request names what to do once it is on disk, and those run in the order of the requests. That
+alone keeps a producer's receipts in order.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, Protocol
+
+from keyshared.broker.database import Database, NewEntry, Sequences, State
+from keyshared.broker.entries import Header
+from keyshared.broker.folder import StorageError
+
+log = logging.getLogger("keyshared.broker")
+
+SAVE_DELAY = 0.2  # The longest that an ack waits for a commit to begin.
+RECOVERY_INTERVAL = 1.0
+COMMIT_SIZE = 4 * 2**20
+ROW_OVERHEAD = 512
+
+Done = Callable[[int | None], None]
+"""Gets the entry's position (-1 if the request had no entry), or None if the write failed."""
+
+
+class Stored(Protocol):
+    """What the journal needs of a topic."""
+
+    id: int
+
+    @property
+    def end(self) -> int: ...
+
+    def note_appended(self, count: int, size: int) -> None: ...
+
+    def collect(self, state: State, *, may_trim: bool) -> bool: ...
+
+
+class Append(NamedTuple):
+    topic: Stored
+    header: Header
+    data: bytes
+    sequence: tuple[str, int] | None  # For deduplication: the producer, and its highest number.
+
+
+class Journal:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="keyshared-journal")
+        self._requests: deque[tuple[Append | None, Done]] = deque()
+        self._changed: dict[Stored, None] = {}
+        self._unsaved = State()
+        self._save_at: float | None = None
+        self._recover_at = 0.0
+        self._may_shrink = False
+        self._wake = asyncio.Event()
+        self._closing = False
+        self.failure: StorageError | None = None  # While it is set, entries are refused.
+        self.task = asyncio.create_task(self._write_until_closed())
+
+    def append(self, entry: Append, done: Done) -> None:
+        assert self.failure is None
+        self._requests.append((entry, done))
+        self._wake.set()
+
+    def in_turn(self, done: Done) -> None:
+        """Call `done` after every earlier request has been answered."""
+        self._requests.append((None, done))
+        self._wake.set()
+
+    def when_saved(self, done: Done) -> None:
+        """Call `done` once every change so far is on disk."""
+        self._save_at = 0.0
+        self.in_turn(done)
+
+    def note_change(self, topic: Stored) -> None:
+        self._changed[topic] = None
+        if self._save_at is None:
+            self._save_at = time.monotonic() + SAVE_DELAY
+            self._wake.set()
+
+    async def close(self) -> None:
+        """Write what is left. Raises StorageError if some of it could not be."""
+        self._closing = True
+        self.when_saved(lambda _: None)
+        await self.task
+        self._thread.shutdown()
+        if self._unsaved and self.failure is not None:
+            raise self.failure
+
+    async def _write_until_closed(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._requests or not self._closing:
+            now = time.monotonic()
+            save_is_due = self._save_at is not None and now >= self._save_at
+            if self.failure is not None and now >= self._recover_at and not self._closing:
+                if await loop.run_in_executor(self._thread, self._database.recover):
+                    self.failure = None
+                    log.warning("there is room on the disk again; accepting messages")
+                self._recover_at = time.monotonic() + RECOVERY_INTERVAL
+            elif self._requests or save_is_due:
+                await self._commit(with_state=save_is_due)
+            elif self._may_shrink:
+                self._may_shrink = await loop.run_in_executor(self._thread, self._database.shrink)
+            else:
+                await self._sleep(self._recover_at if self.failure else None, self._save_at)
+
+    async def _sleep(self, *times: float | None) -> None:
+        wake_at = min((at for at in times if at is not None), default=None)
+        self._wake.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if wake_at is None else wake_at - time.monotonic()):
+                await self._wake.wait()
+
+    async def _commit(self, *, with_state: bool) -> None:
+        if with_state:
+            self._collect_state()
+        entries: list[NewEntry] = []
+        sequences: Sequences = {}
+        answers: list[tuple[Done, int]] = []
+        appended: dict[Stored, tuple[int, int]] = {}  # count and size
+        size = 0
+        while self._requests and size < COMMIT_SIZE:
+            entry, done = self._requests.popleft()
+            if entry is None:
+                answers.append((done, -1))
+                continue
+            topic, header, data, sequence = entry
+            count, topic_size = appended.get(topic, (0, 0))
+            appended[topic] = count + 1, topic_size + header.size
+            entries.append((topic.id, topic.end + count, header, data))
+            answers.append((done, topic.end + count))
+            size += header.size + ROW_OVERHEAD
+            if sequence is not None:
+                sequences[topic.id, sequence[0]] = sequence[1]
+
+        if entries or self._unsaved:
+            try:
+                await asyncio.get_running_loop().run_in_executor(
+                    self._thread, self._database.commit, entries, sequences, self._unsaved
+                )
+            except StorageError as error:
+                return self._fail(error, [done for done, _ in answers])
+            self._may_shrink |= bool(self._unsaved.trimmed)
+            self._unsaved = State()
+        for topic, (count, topic_size) in appended.items():
+            topic.note_appended(count, topic_size)
+        for done, position in answers:
+            done(position)
+        return None
+
+    def _collect_state(self) -> None:
+        changed, self._changed, self._save_at = self._changed, {}, None
+        may_trim = not self._unsaved.trimmed  # A commit that keeps failing must not keep growing.
+        for topic in changed:
+            if topic.collect(self._unsaved, may_trim=may_trim):
+                self._changed[topic] = None
+                self._save_at = 0.0
+
+    def _fail(self, error: StorageError, unanswered: list[Done]) -> None:
+        if self.failure is None:
+            log.error("%s; refusing messages until there is room", error)
+            self._recover_at = time.monotonic() + RECOVERY_INTERVAL
+        self.failure = error
+        self._save_at = time.monotonic() + SAVE_DELAY
+        # Later entries fail too, or they would overtake those that their producers send again.
+        unanswered += [done for _, done in self._requests]
+        self._requests.clear()
+        for done in unanswered:
+            done(None)

@@ -1,0 +1,141 @@
+"""One client's socket: frames in and out, keep-alive, and back-pressure both ways."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import cast
+
+from keyshared.broker.frames import FrameReader, frame
+from keyshared.broker.protocol import Type, Violation, Wire
+
+log = logging.getLogger("keyshared.broker")
+
+CONNECTIONS_MAX = 10_000
+KEEP_ALIVE = 30.0  # A client that is silent for one to two of these is gone.
+# Reading pauses while this many bytes wait for the disk: of one client, or of all together.
+UNANSWERED_MAX = 8 * 2**20
+ALL_UNANSWERED_MAX = 64 * 2**20
+# Deliveries pause at the first amount of unread output. Reading pauses at the second.
+UNREAD_FOR_DELIVERIES = 2**19
+UNREAD_MAX = 8 * 2**20
+
+
+@dataclass
+class Links:
+    """All of a broker's connections."""
+
+    open: set["Link"] = field(default_factory=set)
+    unanswered: int = 0
+
+
+class Link(asyncio.Protocol, ABC):
+    def __init__(self, links: Links) -> None:
+        self.is_writable = True
+        self.has_connected = False
+        self._links = links
+        self._frames = FrameReader()
+        self._output: list[bytes] = []
+        self._unanswered = 0
+        self._is_reading = True
+        self._is_shut = False
+        self._was_heard = True
+
+    @abstractmethod
+    def command_received(self, command: Wire, tail: bytes) -> None:
+        """May raise Violation."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(high=UNREAD_FOR_DELIVERIES)
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_later(KEEP_ALIVE, self._keep_alive)
+        self.address = transport.get_extra_info("sockname")
+        self._peer = transport.get_extra_info("peername") or ("a client that has gone", 0)
+        self._links.open.add(self)
+        if len(self._links.open) > CONNECTIONS_MAX:
+            self.drop(f"there are already {CONNECTIONS_MAX:,} connections")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._links.open.discard(self)
+        self._timer.cancel()
+        self.is_writable = False
+        self._is_shut = True
+
+    def data_received(self, data: bytes) -> None:
+        self._was_heard = True
+        try:
+            for command, tail in self._frames.feed(data):
+                self.command_received(command, tail)
+        except Violation as violation:
+            self.drop(f"it sent {violation}")
+        self._regulate()
+
+    def pause_writing(self) -> None:
+        self.is_writable = False
+
+    def resume_writing(self) -> None:
+        self.is_writable = self._was_heard = True
+        self._regulate()
+
+    def send(self, data: bytes) -> None:
+        """Frames of one turn of the loop go out in one write."""
+        if not self._output:
+            self._loop.call_soon(self.send_now, b"")
+        self._output.append(data)
+
+    def send_now(self, data: bytes) -> None:
+        if self._output:
+            data = b"".join([*self._output, data])
+            self._output.clear()
+        if data and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def hold(self, weight: int) -> None:
+        """Count a request that waits for the disk, until `release`."""
+        self._unanswered += weight
+        self._links.unanswered += weight
+
+    def release(self, weight: int) -> None:
+        self.hold(-weight)
+        if not self._is_reading:
+            self._regulate()
+
+    def stop_reading(self) -> None:
+        self._is_shut = True
+        self._regulate()
+
+    def close(self) -> None:
+        self.send_now(b"")
+        self._transport.close()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def drop(self, reason: str) -> None:
+        log.warning("closing the connection from %s port %d: %s", *self._peer[:2], reason)
+        self.send_now(b"")
+        self.abort()
+
+    def _regulate(self) -> None:
+        if self._transport.is_closing():
+            return
+        should_read = not (
+            self._is_shut
+            or self._unanswered >= UNANSWERED_MAX
+            or (self._unanswered and self._links.unanswered >= ALL_UNANSWERED_MAX)
+            or self._transport.get_write_buffer_size() >= UNREAD_MAX
+        )
+        if should_read != self._is_reading:
+            self._is_reading = should_read
+            (self._transport.resume_reading if should_read else self._transport.pause_reading)()
+
+    def _keep_alive(self) -> None:
+        if not self.has_connected:
+            return self.drop("it never sent CONNECT")
+        if not self._was_heard and not self._unanswered:  # We may not have been listening.
+            return self.drop("it no longer answers")
+        self._was_heard = False
+        self.send(frame(Type.PING))
+        self._timer = self._loop.call_later(KEEP_ALIVE, self._keep_alive)
+        return None

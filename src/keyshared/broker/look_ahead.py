@@ -1,0 +1,25 @@
+"""The one budget for entries that wait in dispatchers."""
+
+from collections.abc import Callable
+
+# A subscription may always have this many, so that another's stuck consumer cannot starve it.
+OWN_SHARE = 1_000
+
+
+class LookAhead:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._waiting = 0
+        self._blocked: set[Callable[[], None]] = set()
+
+    def room(self, own_waiting: int, on_room: Callable[[], None]) -> int:
+        """How many more a subscription may read. If none, `on_room` is called when that ends."""
+        room = max(self._limit - self._waiting, min(self._limit, OWN_SHARE) - own_waiting, 0)
+        if not room:
+            self._blocked.add(on_room)
+        return room
+
+    def count(self, change: int) -> None:
+        self._waiting += change
+        while self._blocked and self._waiting < self._limit:
+            self._blocked.pop()()

@@ -1,0 +1,130 @@
+"""`keyshared serve`: its flags, and the process around the broker."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import resource
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from keyshared.cli.status import CommandError
+
+_BROKER_MODULES = ("google", "google_crc32c", "cramjam")
+_OPEN_FILES_WANTED = 11_000  # A little above the broker's limit on connections.
+
+
+def serve(
+    data: Annotated[
+        str, Option(metavar="DIR", help="The folder for messages and acks.")
+    ] = "keyshared-data",
+    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", help="The port; 0 picks a free one.")] = 6650,
+    in_flight_per_key: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="The most unacked entries of one key. With 1, a nack keeps the key's order. "
+            "The default is no limit, as in Pulsar.",
+        ),
+    ] = None,
+    look_ahead: Annotated[
+        int,
+        Option(metavar="N", help="The most entries to read past while looking for other keys."),
+    ] = 1_000_000,
+    deduplication: Annotated[
+        bool,
+        Option("--deduplication", help="Drop messages whose sequence id a producer has used."),
+    ] = False,
+    allow_unauthenticated: Annotated[
+        bool,
+        Option(
+            "--allow-unauthenticated",
+            help="Listen beyond loopback, where anyone who can connect may read and write.",
+        ),
+    ] = False,
+) -> None:
+    """Run a single-node broker for unmodified Pulsar clients."""
+    if not data:
+        raise CommandError("--data needs the name of a folder")
+    if not 0 <= port <= 65_535:
+        raise CommandError(f"--port must be from 0 to 65535, not {port}")
+    for flag, value in {
+        "--in-flight-per-key": in_flight_per_key,
+        "--look-ahead": look_ahead,
+    }.items():
+        if value is not None and value < 1:
+            raise CommandError(f"{flag} must be 1 or more, not {value}")
+    host = "127.0.0.1" if host == "localhost" else host
+    if not _is_loopback(host) and not allow_unauthenticated:
+        raise CommandError(
+            f"--host {host!r} is not a loopback address, and the broker has no authentication; "
+            "add --allow-unauthenticated if its network is trusted"
+        )
+
+    try:
+        from keyshared.broker import server
+        from keyshared.broker.folder import StorageError
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _BROKER_MODULES:
+            raise
+        raise CommandError(
+            "serve needs the broker extra: in keyshared's folder, run pip install '.[broker]'"
+        ) from None
+
+    options = server.Options(
+        data=Path(data),
+        host=host,
+        port=port,
+        in_flight_per_key=in_flight_per_key,
+        look_ahead=look_ahead,
+        deduplication=deduplication,
+    )
+
+    def announce(url: str) -> None:
+        with contextlib.suppress(OSError):  # Nobody reading is no reason to stop serving.
+            print(f"keyshared is ready at {url}", flush=True)
+
+    async def until_a_signal() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await server.serve(options, announce, stop)
+
+    _prepare_process()
+    try:
+        with asyncio.Runner(loop_factory=_loop_factory()) as runner:
+            runner.run(until_a_signal())
+    except (StorageError, server.ListenError) as error:
+        raise CommandError(str(error)) from error
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _prepare_process() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    # The thread that writes needs the GIL only for moments, and receipts wait while it waits.
+    sys.setswitchinterval(0.0005)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES_WANTED:
+        wanted = _OPEN_FILES_WANTED if hard < 0 else min(hard, _OPEN_FILES_WANTED)
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop
+    return uvloop.new_event_loop
