@@ -6,6 +6,7 @@ import google_crc32c
 from google.protobuf.message import DecodeError
 
 from keyshared.broker.batches import batch_keys
+from keyshared.broker.frames import FRAME_SIZE_MAX
 from keyshared.broker.keys import own_key, spreading_key
 from keyshared.broker.names import NAME_LENGTH_MAX
 from keyshared.broker.protocol import Error, Metadata, Refusal, Violation, Wire
@@ -14,6 +15,8 @@ KEY_SIZE_MAX = 2**15  # The key of every waiting entry is in memory.
 BATCH_SIZE_MAX = 2**20
 CHUNKS_MAX = 50_000
 
+_COMMAND_SIZE_MAX = 128  # of a MESSAGE, without its bit for each message of a batch
+_ACK_WORD_SIZE_MAX = 11
 _CHECKSUM_MAGIC = b"\x0e\x01"
 _CHECKED_FROM = 6  # after the magic and the checksum
 _METADATA_FROM = 10  # after its size, too
@@ -59,6 +62,12 @@ def read_entry(data: bytes) -> tuple[Header, bytes]:
         if not 1 <= messages <= BATCH_SIZE_MAX:
             raise Refusal(Error.NOT_ALLOWED, f"a batch cannot have {messages} messages")
         key, mixed_by = _look_into_batch(metadata, memoryview(data)[payload_from:], key)
+    # A consumer drops its connection at a frame that is too large, and would meet it for ever.
+    if (
+        len(data) + _COMMAND_SIZE_MAX + _ACK_WORD_SIZE_MAX * ((messages + 63) // 64)
+        > FRAME_SIZE_MAX
+    ):
+        raise Refusal(Error.NOT_ALLOWED, f"an entry of {len(data):,} bytes is too large to deliver")
     if key is None:
         key = spreading_key(metadata)
     if len(key) > KEY_SIZE_MAX:

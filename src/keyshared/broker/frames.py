@@ -21,11 +21,14 @@ class FrameReader:
         """Yield each whole frame's command and the bytes after it. May raise Violation."""
         buffer, start = self._buffer, 0
         buffer += data
-        while len(buffer) - start >= _SIZES.size:
-            size, command_size = _SIZES.unpack_from(buffer, start)
-            if size > FRAME_SIZE_MAX:
-                raise Violation(f"a frame of {size:,} bytes, where {FRAME_SIZE_MAX:,} is the most")
-            command_end, end = start + _SIZES.size + command_size, start + 4 + size
+        while len(buffer) - start >= 4:
+            size = int.from_bytes(buffer[start : start + 4])
+            if not 4 <= size <= FRAME_SIZE_MAX:
+                raise Violation(f"a frame of {size:,} bytes, not 4 to {FRAME_SIZE_MAX:,}")
+            if len(buffer) - start < _SIZES.size:
+                break
+            end = start + 4 + size
+            command_end = start + _SIZES.size + _SIZES.unpack_from(buffer, start)[1]
             if command_end > end:
                 raise Violation("a command that is longer than its frame")
             if end > len(buffer):
