@@ -1,0 +1,193 @@
+"""What the Java and the Go client must both be able to do. Each has a `client` fixture."""
+
+import random
+import time
+import uuid
+
+import pytest
+
+from tests.broker.history import History
+from tests.broker.remote import ClientError
+from tests.broker.server import wait_until
+
+
+def numbered(count, keys=1, start=0):
+    return [(f"key-{n % keys}", n) for n in range(start, start + count)]
+
+
+def values(messages):
+    return [int(message.value) for message in messages]
+
+
+def entries(messages):
+    return len({message.entry for message in messages})
+
+
+class Scenarios:
+    @pytest.fixture
+    def topic(self):
+        return f"topic-{uuid.uuid4().hex}"
+
+    @pytest.mark.parametrize("batching", ["unbatched", "by_key"])
+    def test_keys_stay_in_order_while_consumers_come_and_go(self, client, topic, batching):
+        chance, history = random.Random(1), History()
+        producer = client.producer(topic, batch=100, **{batching: True})
+        held = {}  # What each consumer has received and not yet acked.
+        worked = set()
+
+        def join():
+            held[client.consumer(topic, queue=10, receipts=True)] = []
+
+        def leave():
+            consumer = chance.choice(list(held))
+            history.left(consumer.number)
+            consumer.close()
+            del held[consumer]
+
+        def work(hold):
+            for consumer, messages in held.items():
+                if message := consumer.poll():
+                    history.received(consumer.number, int(message.value))
+                    messages.append(message)
+                    worked.add(consumer)
+                while len(messages) > hold:
+                    message = messages.pop(0)
+                    history.acked(consumer.number, int(message.value))
+                    consumer.ack(message)
+            return history.all_acked()
+
+        for change in (join, join, join, leave, join, join, leave, leave, join, leave):
+            change()
+            keys = [f"key-{chance.randrange(20)}" for _ in range(50)]
+            pairs = [(key, history.sent(key)) for key in keys]
+            producer.publish(pairs)
+            for _, number in pairs:
+                history.confirmed(number)
+            for _ in range(15):
+                work(hold=5)
+        wait_until(lambda: work(hold=0))
+        assert history.faults() == []
+        assert len(worked) >= 4
+
+    def test_default_batches_arrive_whole_and_in_order(self, client, topic):
+        client.producer(topic, batch=10).publish(numbered(200))
+        messages = client.consumer(topic, queue=4).take(200)  # A batch is larger than the queue.
+        assert values(messages) == list(range(200))
+        assert entries(messages) == 20
+
+    def test_only_batches_that_mix_keys_bring_a_warning(self, client, topic, shared_broker):
+        consumer = client.consumer(topic)
+        client.producer(topic, name="sorter", batch=50, by_key=True).publish(numbered(20, keys=4))
+        assert entries(consumer.take(20)) == 4
+        client.producer(topic, name="mixer", batch=50).publish(numbered(20, keys=4))
+        assert entries(consumer.take(20)) == 1
+        wait_until(lambda: "mixer" in shared_broker.log)
+        assert "sorter" not in shared_broker.log
+
+    @pytest.mark.parametrize("codec", ["LZ4", "ZLIB", "ZSTD", "SNAPPY"])
+    def test_codec(self, client, topic, shared_broker, codec):
+        """The warning shows that the broker could read this client's compressed batch."""
+        pairs = [(f"key-{n}", f"{n}{'abc' * 500}") for n in range(10)]
+        client.producer(topic, name=f"packer-{codec}", codec=codec, batch=50).publish(pairs)
+        client.producer(topic, codec=codec, unbatched=True).publish(pairs)
+        messages = client.consumer(topic).take(20)
+        assert sorted((each.key, each.value) for each in messages) == sorted(pairs * 2)
+        wait_until(lambda: f"packer-{codec}" in shared_broker.log, 5)
+
+    @pytest.mark.parametrize("type", ["Exclusive", "Shared", "Key_Shared"])
+    def test_chunks(self, client, topic, type):
+        large = random.Random(1).randbytes(3_000_000).hex()
+        producer = client.producer(topic, unbatched=True, chunks=True)
+        producer.publish([("key", large)])
+        for acks in (False, True):
+            consumer = client.consumer(topic, type)
+            message = consumer.receive()
+            intact = message.value == large  # A diff of these would take minutes.
+            assert intact
+            if acks:
+                consumer.ack(message)
+            consumer.close()
+        producer.publish([("key", "small")])
+        message = client.consumer(topic, type).receive()
+        assert (message.entry, message.value[:10]) == (2, "small")
+
+    @pytest.mark.parametrize("receipts", [False, True])
+    def test_batch_index_acks(self, client, topic, receipts):
+        producer = client.producer(topic, batch=200)
+        producer.publish(numbered(130))  # Three words of bits.
+        left = list(range(130))
+        for keep in ([0, 63, 64, 129], [63], []):
+            consumer = client.consumer(topic, receipts=receipts)
+            messages = consumer.take(len(left))
+            assert (values(messages), entries(messages)) == (left, 1)
+            for message in messages:
+                if int(message.value) not in keep:
+                    consumer.ack(message)
+            consumer.close()
+            left = keep
+        producer.publish(numbered(1, start=130))
+        assert values(client.consumer(topic).take(1)) == [130]
+
+    def test_nacks_end_in_the_dead_letter_topic(self, client, topic):
+        dead_letters = client.consumer(f"{topic}-dead")
+        consumer = client.consumer(topic, dead_letters=f"{topic}-dead", deliveries=3)
+        client.producer(topic, unbatched=True).publish([("key", "poison")])
+        for redeliveries in range(3):
+            message = consumer.receive()
+            assert (message.value, message.redeliveries) == ("poison", redeliveries)
+            consumer.nack(message)
+        letter = dead_letters.receive()
+        assert (letter.key, letter.value) == ("key", "poison")
+        assert consumer.poll(0.1) is None
+
+    def test_failover_redelivers_and_hands_over(self, client, topic):
+        active = client.consumer(topic, "Failover", name="a", receipts=True)
+        standby = client.consumer(topic, "Failover", name="b")
+        client.producer(topic, unbatched=True).publish(numbered(10))
+        messages = active.take(10)
+        assert values(messages) == list(range(10))
+        active.ack_through(messages[3])
+        active.nack(messages[4])
+        messages = active.take(6)
+        assert values(messages) == list(range(4, 10))
+        assert standby.poll(0.05) is None
+        active.ack_through(messages[1])
+        active.close()
+        assert values(standby.take(4)) == list(range(6, 10))
+
+    @pytest.mark.parametrize("unbatched", [False, True])
+    def test_string_schema(self, client, topic, unbatched):
+        consumer = client.consumer(topic, strings=True)
+        client.producer(topic, strings=True, unbatched=unbatched).publish([("clé", "grüße-世界")])
+        message = consumer.receive()
+        assert (message.key, message.value) == ("clé", "grüße-世界")
+
+    def test_what_is_not_supported_fails_at_once(self, client, topic):
+        """The clients retry most errors until their timeout of 30 s."""
+        consumer = client.consumer(topic, "Exclusive")
+        began = time.monotonic()
+        for attempt in (
+            lambda: consumer.call("seek"),
+            lambda: client.producer(f"non-persistent://public/default/{topic}"),
+            lambda: client.consumer(f"non-persistent://public/default/{topic}"),
+        ):
+            with pytest.raises(ClientError, match="NotAllowed"):
+                attempt()
+        assert time.monotonic() - began < 20
+        client.producer(topic).publish(numbered(1))
+        assert values(consumer.take(1)) == [0]
+
+    def test_receipts_of_sends_and_acks_hold_after_a_kill(self, client, topic, shared_broker):
+        producer = client.producer(topic, unbatched=True)
+        consumer = client.consumer(topic, receipts=True)
+        producer.publish(numbered(20))
+        before = consumer.take(20)
+        for message in before[::2]:
+            consumer.ack(message)
+        shared_broker.kill()
+        producer.send(numbered(5, start=20))  # These wait in the client.
+        shared_broker.start()
+        producer.flush()
+        after = consumer.take(15)
+        assert values(after) == [*range(1, 20, 2), *range(20, 25)]
+        assert after[10].entry > before[-1].entry
