@@ -71,7 +71,7 @@ class Database:
             except (sqlite3.Error, OSError) as error:
                 raise StorageError(f"cannot open {self.name}: {error}") from error
             on_failure.pop_all()
-        self._folder.take_reserve()
+        self._folder.size_reserve()
 
     def close(self) -> None:
         self._reader.close()

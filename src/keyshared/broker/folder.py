@@ -15,7 +15,7 @@ class StorageError(Exception):
 class DataFolder:
     def __init__(self, path: Path) -> None:
         self.database = path / "broker.db"
-        self._reserve = path / "reserve"
+        self._reserve = path / "broker.reserve"
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -27,7 +27,7 @@ class DataFolder:
         except OSError:
             self.close()
             raise StorageError(f"{path} is in use by another broker") from None
-        self._owes_reserve = False
+        self._reserve_size = RESERVE_SIZE
 
     def sync(self) -> None:
         """Make the names of a new folder and its files outlast a power cut."""
@@ -39,29 +39,26 @@ class DataFolder:
             finally:
                 os.close(parent)
 
+    def size_reserve(self) -> None:
+        """At the start, take the largest reserve that there is room for."""
+        while self._reserve_size and not self.take_reserve():
+            self._reserve_size //= 2
+
     def take_reserve(self) -> bool:
-        """Returns False if the reserve was given up and there is still no room for it."""
         try:
             with self._reserve.open("ab") as file:
-                if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(file.fileno(), 0, RESERVE_SIZE)
+                if self._reserve_size and hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(file.fileno(), 0, self._reserve_size)
                 else:
-                    file.write(bytes(max(0, RESERVE_SIZE - file.tell())))
+                    file.write(bytes(max(0, self._reserve_size - file.tell())))
         except OSError:
-            self._remove_reserve()
-        else:
-            self._owes_reserve = False
-        return not self._owes_reserve
+            self.give_up_reserve()
+            return False
+        return True
 
     def give_up_reserve(self) -> None:
-        self._owes_reserve |= self._remove_reserve()
+        with contextlib.suppress(OSError):
+            self._reserve.unlink()
 
     def close(self) -> None:
         os.close(self._descriptor)
-
-    def _remove_reserve(self) -> bool:
-        try:
-            self._reserve.unlink()
-        except OSError:
-            return False
-        return True

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from keyshared.broker.database import Database, NewEntry, Sequences, State
@@ -48,11 +49,19 @@ class Append(NamedTuple):
     sequence: tuple[str, int] | None  # For deduplication: the producer, and its highest number.
 
 
+class Wait(Enum):
+    FOR_TURN = auto()
+    FOR_STATE = auto()
+
+
+Request = tuple[Append | Wait, Done]
+
+
 class Journal:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="keyshared-journal")
-        self._requests: deque[tuple[Append | None, Done]] = deque()
+        self._requests: deque[Request] = deque()
         self._changed: dict[Stored, None] = {}
         self._unsaved = State()
         self._save_at: float | None = None
@@ -61,6 +70,7 @@ class Journal:
         self._wake = asyncio.Event()
         self._closing = False
         self.failure: StorageError | None = None  # While it is set, entries are refused.
+        self.on_failure: Callable[[], None] = lambda: None
         self.task = asyncio.create_task(self._write_until_closed())
 
     def append(self, entry: Append, done: Done) -> None:
@@ -70,13 +80,14 @@ class Journal:
 
     def in_turn(self, done: Done) -> None:
         """Call `done` after every earlier request has been answered."""
-        self._requests.append((None, done))
+        self._requests.append((Wait.FOR_TURN, done))
         self._wake.set()
 
     def when_saved(self, done: Done) -> None:
         """Call `done` once every change so far is on disk."""
         self._save_at = 0.0
-        self.in_turn(done)
+        self._requests.append((Wait.FOR_STATE, done))
+        self._wake.set()
 
     def note_change(self, topic: Stored) -> None:
         self._changed[topic] = None
@@ -122,19 +133,19 @@ class Journal:
             self._collect_state()
         entries: list[NewEntry] = []
         sequences: Sequences = {}
-        answers: list[tuple[Done, int]] = []
+        answers: list[tuple[Request, int]] = []
         appended: dict[Stored, tuple[int, int]] = {}  # count and size
         size = 0
         while self._requests and size < COMMIT_SIZE:
-            entry, done = self._requests.popleft()
-            if entry is None:
-                answers.append((done, -1))
+            entry, _ = request = self._requests.popleft()
+            if isinstance(entry, Wait):
+                answers.append((request, -1))
                 continue
             topic, header, data, sequence = entry
             count, topic_size = appended.get(topic, (0, 0))
             appended[topic] = count + 1, topic_size + header.size
             entries.append((topic.id, topic.end + count, header, data))
-            answers.append((done, topic.end + count))
+            answers.append((request, topic.end + count))
             size += header.size + ROW_OVERHEAD
             if sequence is not None:
                 sequences[topic.id, sequence[0]] = sequence[1]
@@ -145,12 +156,12 @@ class Journal:
                     self._thread, self._database.commit, entries, sequences, self._unsaved
                 )
             except StorageError as error:
-                return self._fail(error, [done for done, _ in answers])
+                return self._fail(error, [request for request, _ in answers])
             self._may_shrink |= bool(self._unsaved.trimmed)
             self._unsaved = State()
         for topic, (count, topic_size) in appended.items():
             topic.note_appended(count, topic_size)
-        for done, position in answers:
+        for (_, done), position in answers:
             done(position)
         return None
 
@@ -162,14 +173,18 @@ class Journal:
                 self._changed[topic] = None
                 self._save_at = 0.0
 
-    def _fail(self, error: StorageError, unanswered: list[Done]) -> None:
-        if self.failure is None:
+    def _fail(self, error: StorageError, unanswered: list[Request]) -> None:
+        is_first, self.failure = self.failure is None, error
+        if is_first:
             log.error("%s; refusing messages until there is room", error)
             self._recover_at = time.monotonic() + RECOVERY_INTERVAL
-        self.failure = error
-        self._save_at = time.monotonic() + SAVE_DELAY
+            self.on_failure()
+        self._save_at = 0.0 if is_first else time.monotonic() + SAVE_DELAY
         # Later entries fail too, or they would overtake those that their producers send again.
-        unanswered += [done for _, done in self._requests]
+        unanswered += self._requests
         self._requests.clear()
-        for done in unanswered:
-            done(None)
+        for what, done in unanswered:
+            if is_first and what is Wait.FOR_STATE:  # The reserve has just been freed for it.
+                self._requests.append((what, done))
+            else:
+                done(None)

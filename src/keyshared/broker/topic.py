@@ -91,7 +91,9 @@ class Topic:
         trimmed: list[int] = []
         if self.subscriptions and may_trim:  # With no subscription, nothing has been acked.
             cursors = [subscription.cursor for subscription in self.subscriptions.values()]
-            trimmed = self._kept.catch_up_with(cursors, self._saved.tail_from, TRIMS_PER_COMMIT)
+            is_short_of_room = self.context.journal.failure is not None
+            below = self.end if is_short_of_room else self._saved.tail_from
+            trimmed = self._kept.catch_up_with(cursors, below, TRIMS_PER_COMMIT)
         if trimmed:
             state.trimmed.append((self.id, trimmed))
         self._saved.kept = self._kept.to_bytes()

@@ -27,6 +27,7 @@ class Topics:
             raise StorageError(f"{context.database.name} is damaged: {error}") from error
         self._by_name = {topic.name: topic for topic in by_id.values()}
         self._next_id = max(by_id, default=0) + 1
+        context.journal.on_failure = self._trim_all
 
     def get(self, given_name: object, *, may_create: bool = True) -> Topic:
         name = full_topic_name(given_name)
@@ -38,3 +39,8 @@ class Topics:
             self._by_name[name] = Topic(self.context, self._next_id, name, None)
             self._next_id += 1
         return self._by_name[name]
+
+    def _trim_all(self) -> None:
+        """Idle topics, too, must give up their acked tails when the disk is full."""
+        for topic in self._by_name.values():
+            self.context.journal.note_change(topic)
