@@ -174,8 +174,9 @@ class Scenarios:
             with pytest.raises(ClientError, match="NotAllowed"):
                 attempt()
         assert time.monotonic() - began < 20
+        consumer.close()  # After any failed seek, Go's consumer drops all until it reconnects.
         client.producer(topic).publish(numbered(1))
-        assert values(consumer.take(1)) == [0]
+        assert values(client.consumer(topic).take(1)) == [0]
 
     def test_receipts_of_sends_and_acks_hold_after_a_kill(self, client, topic, shared_broker):
         producer = client.producer(topic, unbatched=True)
