@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import astuple
+
 from keyshared.broker.entries import Header
 from keyshared.broker.folder import DataFolder, StorageError
 
@@ -33,10 +35,10 @@ _SCHEMA = f"""
     PRAGMA application_id = {_APPLICATION_ID};
     PRAGMA user_version = {VERSION};
 """
-_HEADER = ", ".join(Header._fields)
+_HEADER = ", ".join(Header.__struct_fields__)
 _POSITION = f"id & {2**_POSITION_BITS - 1}"
 _AMONG = "id IN (SELECT ? + value FROM json_each(?))"
-_ROW = f"({', '.join('?' * (len(Header._fields) + 2))})"
+_ROW = f"({', '.join('?' * (len(Header.__struct_fields__) + 2))})"
 _ROWS_PER_INSERT_MAX = 1024
 _SPARE_PAGES = 2048  # Free pages that are kept for reuse, and the most given back at one time.
 
@@ -191,7 +193,7 @@ class Database:
             count = min(_ROWS_PER_INSERT_MAX, 1 << (len(entries) - done).bit_length() - 1)
             values: list[object] = []
             for topic, position, header, data in entries[done : done + count]:
-                values += (_first_id(topic) + position, *header, data)
+                values += (_first_id(topic) + position, *astuple(header), data)
             # REPLACE, because a commit that reported failure may have reached the disk.
             self._writer.execute(f"REPLACE INTO entries VALUES {', '.join([_ROW] * count)}", values)
             done += count
@@ -228,4 +230,4 @@ def _first_id(topic: int) -> int:
 
 
 def _by_position(rows: Iterable[Sequence[Any]]) -> dict[int, Header]:
-    return {row[0]: Header._make(row[1:]) for row in rows}
+    return {row[0]: Header(*row[1:]) for row in rows}

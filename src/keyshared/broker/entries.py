@@ -1,8 +1,7 @@
 """An entry is what one SEND carries: a message, a batch or a chunk. It is stored as it came."""
 
-from typing import NamedTuple
-
 import google_crc32c
+import msgspec
 from google.protobuf.message import DecodeError
 
 from keyshared.broker.batches import batch_keys
@@ -22,7 +21,7 @@ _CHECKED_FROM = 6  # after the magic and the checksum
 _METADATA_FROM = 10  # after its size, too
 
 
-class Header(NamedTuple):
+class Header(msgspec.Struct, gc=False):
     """What dispatch needs to know of an entry. The database has a column for each field.
 
     Attributes:

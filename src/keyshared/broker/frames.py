@@ -15,31 +15,42 @@ _SIZES = struct.Struct(">II")  # of all that follows the first, and of the comma
 
 class FrameReader:
     def __init__(self) -> None:
-        self._buffer = bytearray()
+        self._partial = bytearray()
+        self._needed = 0  # The size of the frame that `_partial` begins, once that is known.
 
     def feed(self, data: bytes) -> Iterator[tuple[Wire, bytes]]:
         """Yield each whole frame's command and the bytes after it. May raise Violation."""
-        buffer, start = self._buffer, 0
-        buffer += data
-        while len(buffer) - start >= 4:
-            size = int.from_bytes(buffer[start : start + 4])
-            if not 4 <= size <= FRAME_SIZE_MAX:
-                raise Violation(f"a frame of {size:,} bytes, not 4 to {FRAME_SIZE_MAX:,}")
-            if len(buffer) - start < _SIZES.size:
-                break
-            end = start + 4 + size
-            command_end = start + _SIZES.size + _SIZES.unpack_from(buffer, start)[1]
-            if command_end > end:
+        if self._partial:
+            self._partial += data
+            if len(self._partial) < self._needed:
+                return
+            data = bytes(self._partial)
+        start, available = 0, len(data)
+        while available - start >= _SIZES.size:
+            size, command_size = _SIZES.unpack_from(data, start)
+            command_end, end = start + _SIZES.size + command_size, start + 4 + size
+            if size > FRAME_SIZE_MAX or command_end > end:
+                _check_size(size)
                 raise Violation("a command that is longer than its frame")
-            if end > len(buffer):
+            if end > available:
+                self._needed = end - start
                 break
             try:
-                command = Command.FromString(bytes(buffer[start + _SIZES.size : command_end]))
+                command = Command.FromString(data[start + _SIZES.size : command_end])
             except DecodeError:
                 raise Violation("a command that is not protobuf") from None
-            yield command, bytes(buffer[command_end:end])
+            yield command, data[command_end:end]
             start = end
-        del buffer[:start]
+        else:
+            self._needed = 0
+            if available - start >= 4:
+                _check_size(int.from_bytes(data[start : start + 4]))
+        self._partial = bytearray(data[start:])
+
+
+def _check_size(size: int) -> None:
+    if not 4 <= size <= FRAME_SIZE_MAX:
+        raise Violation(f"a frame of {size:,} bytes, not 4 to {FRAME_SIZE_MAX:,}")
 
 
 def framed(command: Wire, tail_size: int = 0) -> bytes:

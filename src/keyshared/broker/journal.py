@@ -12,7 +12,9 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+import msgspec
 
 from keyshared.broker.database import Database, NewEntry, Sequences, State
 from keyshared.broker.entries import Header
@@ -37,16 +39,23 @@ class Stored(Protocol):
     @property
     def end(self) -> int: ...
 
-    def note_appended(self, count: int, size: int) -> None: ...
+    def note_appended(self, end: int, size: int) -> None: ...
 
     def collect(self, state: State, *, may_trim: bool) -> bool: ...
 
 
-class Append(NamedTuple):
+class Append(msgspec.Struct):
     topic: Stored
     header: Header
     data: bytes
     sequence: tuple[str, int] | None  # For deduplication: the producer, and its highest number.
+
+
+class _Span(msgspec.Struct):
+    """What one commit adds to one topic."""
+
+    end: int
+    size: int = 0
 
 
 class Wait(Enum):
@@ -134,21 +143,23 @@ class Journal:
         entries: list[NewEntry] = []
         sequences: Sequences = {}
         answers: list[tuple[Request, int]] = []
-        appended: dict[Stored, tuple[int, int]] = {}  # count and size
-        size = 0
+        appended: dict[Stored, _Span] = {}
+        topic, span, size = None, _Span(0), 0
         while self._requests and size < COMMIT_SIZE:
             entry, _ = request = self._requests.popleft()
             if isinstance(entry, Wait):
                 answers.append((request, -1))
                 continue
-            topic, header, data, sequence = entry
-            count, topic_size = appended.get(topic, (0, 0))
-            appended[topic] = count + 1, topic_size + header.size
-            entries.append((topic.id, topic.end + count, header, data))
-            answers.append((request, topic.end + count))
-            size += header.size + ROW_OVERHEAD
-            if sequence is not None:
-                sequences[topic.id, sequence[0]] = sequence[1]
+            if entry.topic is not topic:  # A producer's entries come in long runs.
+                topic = entry.topic
+                span = appended.setdefault(topic, _Span(topic.end))
+            entries.append((topic.id, span.end, entry.header, entry.data))
+            answers.append((request, span.end))
+            span.end += 1
+            span.size += entry.header.size
+            size += entry.header.size + ROW_OVERHEAD
+            if entry.sequence is not None:
+                sequences[topic.id, entry.sequence[0]] = entry.sequence[1]
 
         if entries or self._unsaved:
             try:
@@ -159,8 +170,8 @@ class Journal:
                 return self._fail(error, [request for request, _ in answers])
             self._may_shrink |= bool(self._unsaved.trimmed)
             self._unsaved = State()
-        for topic, (count, topic_size) in appended.items():
-            topic.note_appended(count, topic_size)
+        for topic, span in appended.items():
+            topic.note_appended(span.end, span.size)
         for (_, done), position in answers:
             done(position)
         return None

@@ -97,7 +97,8 @@ class Link(asyncio.Protocol, ABC):
         self._links.unanswered += weight
 
     def release(self, weight: int) -> None:
-        self.hold(-weight)
+        self._unanswered -= weight
+        self._links.unanswered -= weight
         if not self._is_reading:
             self._regulate()
 

@@ -71,8 +71,8 @@ class Topic:
         self._changed.add(subscription)
         self.context.journal.note_change(self)
 
-    def note_appended(self, count: int, size: int) -> None:
-        self._kept.extend_to(self.end + count)
+    def note_appended(self, end: int, size: int) -> None:
+        self._kept.extend_to(end)
         for subscription in self.subscriptions.values():
             subscription.cursor.extend_to(self.end)
             subscription.pump_soon()
