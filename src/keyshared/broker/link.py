@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
+import time
 from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -12,6 +15,7 @@ from keyshared.broker.protocol import Type, Violation, Wire
 log = logging.getLogger("keyshared.broker")
 
 CONNECTIONS_MAX = 10_000
+TIME_SLICE = 0.01
 KEEP_ALIVE = 30.0  # A client that is silent for one to two of these is gone.
 # Reading pauses while this many bytes wait for the disk: of one client, or of all together.
 UNANSWERED_MAX = 8 * 2**20
@@ -35,6 +39,7 @@ class Link(asyncio.Protocol, ABC):
         self.has_connected = False
         self._links = links
         self._frames = FrameReader()
+        self._unhandled: deque[Iterator[tuple[Wire, bytes]]] = deque()
         self._output: list[bytes] = []
         self._unanswered = 0
         self._is_reading = True
@@ -64,12 +69,9 @@ class Link(asyncio.Protocol, ABC):
 
     def data_received(self, data: bytes) -> None:
         self._was_heard = True
-        try:
-            for command, tail in self._frames.feed(data):
-                self.command_received(command, tail)
-        except Violation as violation:
-            self.drop(f"it sent {violation}")
-        self._regulate()
+        self._unhandled.append(self._frames.feed(data))
+        if len(self._unhandled) == 1:
+            self._handle_frames()
 
     def pause_writing(self) -> None:
         self.is_writable = False
@@ -118,11 +120,31 @@ class Link(asyncio.Protocol, ABC):
         self.send_now(b"")
         self.abort()
 
+    def _handle_frames(self) -> None:
+        """A small frame can be slow to check, so one read may take several turns of the loop."""
+        deadline = time.monotonic() + TIME_SLICE
+        try:
+            while self._unhandled and not self._is_shut:
+                for command, tail in self._unhandled[0]:
+                    self.command_received(command, tail)
+                    if time.monotonic() > deadline:
+                        self._loop.call_soon(self._handle_frames)
+                        return
+                self._unhandled.popleft()
+        except Violation as violation:
+            self.drop(f"it sent {violation}")
+        except Exception:
+            self.abort()
+            raise
+        finally:
+            self._regulate()
+
     def _regulate(self) -> None:
         if self._transport.is_closing():
             return
         should_read = not (
             self._is_shut
+            or self._unhandled
             or self._unanswered >= UNANSWERED_MAX
             or (self._unanswered and self._links.unanswered >= ALL_UNANSWERED_MAX)
             or self._transport.get_write_buffer_size() >= UNREAD_MAX
