@@ -11,7 +11,7 @@ from keyshared.broker.protocol import SingleMetadata, Wire
 
 # Clients close a batch at 128 KiB or 1,000 messages unless told otherwise, and at 5 MiB at most.
 UNPACKED_BYTES_MAX = 8 * 2**20
-MESSAGES_MAX = 10_000
+MESSAGES_MAX = 1_000
 
 _NONE, _LZ4, _ZLIB, _ZSTD, _SNAPPY = range(5)
 

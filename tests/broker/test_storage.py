@@ -1,0 +1,243 @@
+"""The data folder: what is on disk and when, how large it grows, and a disk that is full."""
+
+import contextlib
+import lzma
+import resource
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from keyshared.broker.database import VERSION
+from keyshared.broker.protocol import Error, SubType, Type
+from tests.broker.raw import Client, batch_of
+from tests.broker.server import PATIENCE, running_broker, wait_until
+
+MIB = 2**20
+SAMPLES = Path(__file__).parent / "samples"
+EITHER_KIND = pytest.mark.parametrize(
+    "sub_type", [SubType.EXCLUSIVE, SubType.KEY_SHARED], ids=lambda kind: kind.name
+)
+needs_prlimit = pytest.mark.skipif(
+    not hasattr(resource, "prlimit"), reason="limits the file size of a running process"
+)
+
+
+def crash(broker):
+    broker.kill()
+    broker.start()
+
+
+def backlog(broker, topic, subscription="s"):
+    """The payloads that a subscription has not acked."""
+    with Client(broker) as client:
+        client.produce(topic)
+        last = client.send(b"end")
+        client.subscribe(topic, subscription, SubType.EXCLUSIVE, permits=10**6)
+        payloads = []
+        while (message := client.receive(1)[0]).id != last:
+            payloads.append(message.payload)
+        client.ack(last)
+        client.ask(Type.CLOSE_CONSUMER, consumer_id=0)
+    return payloads
+
+
+def accepts_producers(broker):
+    with Client(broker) as client:
+        return client.ask(Type.PRODUCER, topic="t").kind == Type.PRODUCER_SUCCESS
+
+
+def disk_use(broker):
+    return sum(file.stat().st_size for file in broker.data.glob("broker.db*"))
+
+
+def limit_files(broker, size=resource.RLIM_INFINITY):
+    resource.prlimit(broker.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+
+@EITHER_KIND
+def test_a_confirmed_ack_survives_a_kill_right_after_its_reply(broker, sub_type):
+    with Client(broker) as client:
+        client.produce("t")
+        client.subscribe("t", sub_type=sub_type, permits=10)
+        sent = client.send_all([b"0", b"1", b"2", b"3"], partition_key=b"k")
+        client.receive(4)
+        client.ack(sent[0], sent[2])
+        crash(broker)
+    assert backlog(broker, "t") == [b"1", b"3"]
+
+
+def test_a_confirmed_ack_of_part_of_a_batch_survives_a_kill(broker):
+    with Client(broker) as client:
+        client.produce("t")
+        client.subscribe("t", permits=10)
+        batch = client.send(**batch_of(3))
+        client.ack({"ledgerId": batch.ledgerId, "entryId": batch.entryId, "ack_set": [0b101]})
+        crash(broker)
+    with Client(broker) as client:
+        client.subscribe("t", permits=10)
+        assert client.receive(1)[0].body.ack_set == [0b101]
+
+
+@needs_prlimit
+def test_an_ack_that_cannot_be_written_is_not_confirmed(broker):
+    with Client(broker) as client:
+        client.produce("t")
+        client.subscribe("t", permits=1)
+        sent = client.send()
+        limit_files(broker, 4096)
+        reply = client.ask(Type.ACK, consumer_id=0, ack_type=0, message_id=[sent])
+        assert reply.body.HasField("error")
+
+
+@pytest.mark.parametrize(
+    ("sub_type", "stuck"),
+    [(SubType.EXCLUSIVE, 0), (SubType.KEY_SHARED, 1)],
+    ids=["all acked", "behind a stuck message"],
+)
+def test_the_disk_stays_bounded_as_messages_are_acked(broker, sub_type, stuck):
+    with Client(broker) as client:
+        client.produce("t")
+        client.subscribe("t", sub_type=sub_type, permits=10**6)
+        client.send_all([b"stuck"] * stuck, partition_key=b"stuck")
+        client.receive(stuck)
+        largest = 0
+        for _ in range(64):
+            sent = client.send_all([bytes(MIB // 16)] * 16, partition_key=b"k")
+            client.receive(16)
+            client.ack(*sent)
+            largest = max(largest, disk_use(broker))
+    assert largest < 32 * MIB
+    crash(broker)
+    assert backlog(broker, "t") == [b"stuck"] * stuck
+
+
+def test_only_what_every_subscription_has_acked_is_deleted(broker):
+    payloads = [bytes([number]) * MIB for number in range(12)]
+    with Client(broker) as client:
+        client.subscribe("t", "away", consumer_id=1)
+        client.ask(Type.CLOSE_CONSUMER, consumer_id=1)
+        client.subscribe("t", permits=100)
+        client.produce("t")
+        for payload in payloads:
+            client.ack(client.send(payload))
+    crash(broker)
+    assert backlog(broker, "t", "away") == payloads
+
+
+@needs_prlimit
+def test_a_full_disk_refuses_sends_loses_nothing_and_recovers(broker):
+    payloads = [bytes([number]) * (MIB // 8) for number in range(100)]
+    with Client(broker) as producer, Client(broker) as consumer:
+        producer.produce("t")
+        consumer.subscribe("t", sub_type=SubType.EXCLUSIVE)
+        limit_files(broker, 2 * MIB)
+        stored = []
+        for payload in payloads:
+            producer.write(producer.send_frame(payload))
+            if (reply := producer.reply()).kind != Type.SEND_RECEIPT:
+                break
+            stored.append(payload)
+        assert reply.kind == Type.SEND_ERROR
+        assert stored
+        assert producer.ask(Type.PRODUCER, topic="t", producer_id=1).body.error == (
+            Error.PRODUCER_BLOCKED
+        )
+        consumer.flow(1000)
+        assert consumer.payloads(len(stored)) == stored
+
+        limit_files(broker)
+        wait_until(lambda: accepts_producers(broker))
+        with Client(broker) as producer:
+            producer.produce("t")
+            producer.send(b"afterwards")
+        assert consumer.payloads(1) == [b"afterwards"]
+    crash(broker)
+    assert backlog(broker, "t") == [*stored, b"afterwards"]
+
+
+@needs_prlimit
+def test_a_failed_write_frees_the_acked_tail_of_a_topic(broker):
+    with Client(broker) as client:
+        client.produce("t")
+        client.subscribe("t")
+        client.ack(client.send(b"acked"))
+        client.send(b"open")
+        limit_files(broker, MIB)
+        client.write(client.send_frame(bytes(2 * MIB)))
+        client.expect(Type.SEND_ERROR)
+        limit_files(broker)
+        wait_until(lambda: accepts_producers(broker))
+        client.ack()
+    assert backlog(broker, "t", "late") == [b"open"]
+
+
+def test_damage_met_while_serving_stops_the_broker_with_its_cause(broker):
+    with Client(broker) as client:
+        client.produce("t")
+        client.send_all([b"%04d" % number * 250 for number in range(100)])
+    broker.stop()
+    path, page = broker.data / "broker.db", 4096
+    data = path.read_bytes()
+    start = data.index(b"0050" * 250) // page * page
+    path.write_bytes(data[:start] + bytes(page) + data[start + page :])
+
+    with Client(broker.start()) as client:
+        client.subscribe("t", permits=100)
+        client.read_to_end()
+    assert broker.process.wait(PATIENCE) == 2
+    assert "broker.db: database disk image is malformed" in broker.log
+
+
+def write_sample(folder):
+    """Makes a sample with today's format. Add one for each new version, and replace none."""
+    with running_broker(folder, "--deduplication") as broker, Client(broker) as client:
+        client.produce("orders", producer_name="shop")
+        client.subscribe("orders", "untouched", consumer_id=1)
+        client.subscribe("orders", "holes")
+        plain = client.send_all([b"0", b"1", b"2", b"3"], partition_key=b"k")
+        batch = client.send(**batch_of(3), partition_key=b"k")
+        for index in range(2):
+            chunk = {"uuid": b"u", "num_chunks_from_msg": 2, "chunk_id": index}
+            client.send(b"chunk %d" % index, partition_key=b"k", **chunk)
+        client.send(b"in the year 3000", deliver_at_time=32_503_680_000_000)
+        client.send(b"last", partition_key=b"k", sequence_id=41)
+        part = {"ledgerId": batch.ledgerId, "entryId": batch.entryId, "ack_set": [0b110]}
+        client.ack(plain[0], plain[2], part)
+
+        with Client(broker) as other:
+            other.produce("trimmed")
+            other.subscribe("trimmed")
+            other.send(b"stuck")
+            for _ in range(2):
+                other.ack(other.send(bytes(4 * MIB)))
+        broker.stop()
+    with contextlib.closing(sqlite3.connect(broker.data / "broker.db")) as database:
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+    sample = SAMPLES / f"version-{version}.db.xz"
+    with sample.open("xb") as file:
+        file.write(lzma.compress((broker.data / "broker.db").read_bytes()))
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_the_data_of_every_release_opens(tmp_path, version):
+    (tmp_path / "data").mkdir()
+    sample = SAMPLES / f"version-{version}.db.xz"
+    (tmp_path / "data" / "broker.db").write_bytes(lzma.decompress(sample.read_bytes()))
+    batch = batch_of(3)["payload"]
+    with running_broker(tmp_path, "--deduplication") as broker, Client(broker) as client:
+        assert client.produce("orders", producer_name="shop").last_sequence_id == 41
+        after = client.send(b"new", partition_key=b"k", sequence_id=42)
+        assert (after.ledgerId, after.entryId) == (1, 9)
+
+        client.subscribe("orders", "holes", SubType.KEY_SHARED, permits=100)
+        messages = client.receive(7)
+        rest = [batch, b"chunk 0", b"chunk 1", b"last", b"new"]
+        assert [message.payload for message in messages] == [b"1", b"3", *rest]
+        assert messages[2].body.ack_set == [0b110]
+        assert client.unread() == []
+
+        everything = [b"0", b"1", b"2", b"3", *rest[:3], b"in the year 3000", *rest[3:]]
+        assert backlog(broker, "orders", "untouched") == everything
+        assert backlog(broker, "trimmed") == [b"stuck"]
+        assert backlog(broker, "trimmed", "late") == [b"stuck", bytes(4 * MIB), b"end"]
