@@ -158,8 +158,8 @@ def batched():
 def go_client():
     """Our rate with a client that costs less. Go refuses pulsar-lite's messages as corrupt."""
     for what, count, flags in (
-        ("unbatched, 1,000 keys", 200_000, []),
-        ("batched by key, 20 keys", 1_000_000, ["-batched", "-keys", "20"]),
+        ("unbatched, 1,000 keys", 100_000, []),
+        ("batched by key, 20 keys", 500_000, ["-batched", "-keys", "20"]),
     ):
         with Keyshared.running() as broker:
             publishing, consuming = load_with_go(broker, TOPIC, count, *flags)
