@@ -107,6 +107,14 @@ class Topic:
         wait_until(lambda: self.history.receipted.issuperset(numbers))
         return numbers
 
+    def publish_in_bulk(self, keys, producer):
+        """Like `publish`, but notes no receipts: their callbacks are most of the client's work."""
+        numbers = [self.history.sent(key) for key in keys]
+        for number, key in zip(numbers, keys, strict=True):
+            producer.send_async(b"%d" % number, None, partition_key=key)
+        producer.flush()
+        return numbers
+
     def subscribe(self, name=None, kind=ConsumerType.KeyShared, subscription="work", **options):
         defaults = {
             "initial_position": InitialPosition.Earliest,
@@ -136,7 +144,8 @@ class Topic:
         while not self.history.all_acked() and time.monotonic() < deadline:
             for consumer in consumers:
                 consumer.ack(*consumer.poll())
-        assert self.history.faults()[:10] == []
+        faults = self.history.faults()
+        assert not faults, f"{len(faults)} faults, first {faults[:5]}"
 
 
 class Consumer:

@@ -76,14 +76,15 @@ def test_a_deduplicated_producer_that_resends_through_kills_stores_each_message_
 
 
 def test_ack_holes_are_on_disk_within_a_second(topic):
-    numbers = topic.publish(KEYS * 600)
+    producer = topic.producer()  # opened first, because opening one makes the broker save
+    numbers = topic.publish_in_bulk(KEYS * 600, producer)
     batch = topic.publish(["k"] * 10, topic.producer(**BATCHING))
     consumer = topic.subscribe(batch_index_ack_enabled=True)
     consumer.take(30_010)
     consumer.ack(*numbers[::2], *batch[::2])
     time.sleep(ACK_GROUPING)
     # The connection is shared, so this receipt shows that the broker has read the acks.
-    last = topic.publish(["k"])
+    last = topic.publish(["k"], producer)
     time.sleep(1)  # the promise under test
 
     topic.restart_broker(kill=True)

@@ -346,7 +346,8 @@ def test_out_of_order_mode_keeps_placement_and_leaves_nothing_at_the_end_of_the_
 def test_a_stuck_consumer_with_a_long_backlog_stops_only_its_own_keys(topic):
     stuck, healthy = topic.subscribe("a"), topic.subscribe("b")
     # Small batches make 25,000 entries, which is past where Pulsar stops every key.
-    backlog = topic.publish([OF_A] * 100_000, topic.producer(**BATCHING, batching_max_messages=4))
+    producer = topic.producer(**BATCHING, batching_max_messages=4)
+    backlog = topic.publish_in_bulk([OF_A] * 100_000, producer)
     others = topic.publish([OF_B] * 1000)
     assert healthy.take(1000) == others
     for _ in range(100):
