@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("keyshared.broker")
 
 UNACKED_MAX = 50_000  # Messages at one consumer. It gets more again at half of this.
+KEY_BYTES_PER_WEIGHT = 256
 STICKY_SLOTS = 65_536
 PRODUCERS_WARNED_MAX = 1_000
 
@@ -37,6 +38,11 @@ class Parcel(Ticket, kw_only=True):
     @property
     def positions(self) -> tuple[int, ...]:
         return (*self.earlier_chunks, self.position)
+
+    @property
+    def weight(self) -> int:
+        """Its share of the look-ahead, which must bound memory even if keys are huge."""
+        return 1 if self.key is None else 1 + len(self.key) // KEY_BYTES_PER_WEIGHT
 
 
 class _Account:
@@ -84,7 +90,7 @@ class SharedDelivery(Delivery):
         self._accounts[consumer] = _Account()
 
     def leave(self, consumer: Consumer) -> None:
-        self._count_waiting(len(self._dispatcher.in_flight_at(consumer)))
+        self._count_waiting(sum(p.weight for p in self._dispatcher.in_flight_at(consumer).values()))
         self._dispatcher.leave(consumer)
         del self._accounts[consumer]
         self._touched.pop(consumer, None)
@@ -108,7 +114,7 @@ class SharedDelivery(Delivery):
             del self._parcels[each]
         if (holder := self._dispatcher.holder_of(parcel)) is None:
             self._dispatcher.withdraw(parcel)
-            self._count_waiting(-1)
+            self._count_waiting(-parcel.weight)
         else:
             self._dispatcher.ack(parcel)
             self._take_back(holder, parcel)
@@ -133,7 +139,7 @@ class SharedDelivery(Delivery):
             if self._dispatcher.holder_of(parcel) is consumer:
                 self._dispatcher.nack(parcel)
                 self._take_back(consumer, parcel)
-                self._count_waiting(1)
+                self._count_waiting(parcel.weight)
                 for position in parcel.positions:
                     counts[position] = counts.get(position, 0) + 1
         self._accounts[consumer].is_blocked = False
@@ -162,7 +168,7 @@ class SharedDelivery(Delivery):
             if account.unacked >= UNACKED_MAX:
                 account.is_blocked = True
             self._touched[consumer] = None
-        self._count_waiting(-len(deliveries))
+        self._count_waiting(-sum(parcel.weight for _, parcel in deliveries))
 
     def _read(self) -> bool:
         """Take in due and new entries, and say whether that got any further."""
@@ -186,13 +192,13 @@ class SharedDelivery(Delivery):
             return False
         return True
 
-    def _admit(self, position: int, header: Header) -> bool:
-        """Hand an entry to the dispatcher, unless it is a chunk that still waits for others."""
+    def _admit(self, position: int, header: Header) -> int:
+        """Hand an entry to the dispatcher, unless it waits for chunks. Returns the weight added."""
         cost, size = self._subscription.cost_of(position, header), header.size
         earlier: tuple[int, ...] = ()
         if header.chunk_of is not None:
             if (whole := self._chunks.add(position, header)) is None:
-                return False
+                return 0
             positions, size = whole
             earlier, position, cost = positions[:-1], positions[-1], len(positions)
         arrival = next(self._arrivals)
@@ -207,7 +213,7 @@ class SharedDelivery(Delivery):
         for each in parcel.positions:
             self._parcels[each] = parcel
         self._dispatcher.add(parcel)
-        return True
+        return parcel.weight
 
     def _take_back(self, consumer: Consumer, parcel: Parcel) -> None:
         if consumer.has_unsent:
