@@ -38,7 +38,8 @@ _SCHEMA = f"""
 _HEADER = ", ".join(Header.__struct_fields__)
 _POSITION = f"id & {2**_POSITION_BITS - 1}"
 _AMONG = "id IN (SELECT ? + value FROM json_each(?))"
-_ROW = f"({', '.join('?' * (len(Header.__struct_fields__) + 2))})"
+_PLAIN_ROW = "(?, ?, ?, ?, NULL, NULL, 0, 0, NULL, ?)"
+_ANY_ROW = f"({', '.join('?' * (len(Header.__struct_fields__) + 2))})"
 _ROWS_PER_INSERT_MAX = 1024
 _SPARE_PAGES = 2048  # Free pages that are kept for reuse, and the most given back at one time.
 
@@ -186,17 +187,28 @@ class Database:
         return self._folder.take_reserve()
 
     def _insert(self, entries: list[NewEntry]) -> None:
+        # Binding None is slow, and most entries have it in every column that may have it.
+        plain: list[object] = []
+        special: list[object] = []
+        for topic, position, header, data in entries:
+            row_id = topic << _POSITION_BITS | position
+            if header.deliver_at is header.chunk_of is header.mixed_by is None:
+                plain += (row_id, header.key, header.messages, header.size, data)
+            else:
+                special += (row_id, *astuple(header), data)
+        self._insert_rows(_PLAIN_ROW, plain)
+        self._insert_rows(_ANY_ROW, special)
+
+    def _insert_rows(self, row: str, values: list[object]) -> None:
         # Many rows to a statement, since each statement must win the GIL back from a busy loop.
         # Only powers of two, so that the statements stay prepared.
-        done = 0
-        while done < len(entries):
-            count = min(_ROWS_PER_INSERT_MAX, 1 << (len(entries) - done).bit_length() - 1)
-            values: list[object] = []
-            for topic, position, header, data in entries[done : done + count]:
-                values += (_first_id(topic) + position, *astuple(header), data)
+        width, done = row.count("?"), 0
+        while left := (len(values) - done) // width:
+            count = min(_ROWS_PER_INSERT_MAX, 1 << left.bit_length() - 1)
             # REPLACE, because a commit that reported failure may have reached the disk.
-            self._writer.execute(f"REPLACE INTO entries VALUES {', '.join([_ROW] * count)}", values)
-            done += count
+            query = f"REPLACE INTO entries VALUES {', '.join([row] * count)}"
+            self._writer.execute(query, values[done : done + count * width])
+            done += count * width
 
     def _save_state(self, state: State) -> None:
         execute = self._writer.execute

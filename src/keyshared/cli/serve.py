@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import logging
 import resource
@@ -115,6 +116,9 @@ def _prepare_process() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     # The thread that writes needs the GIL only for moments, and receipts wait while it waits.
     sys.setswitchinterval(0.0005)
+    # Requests make many short-lived objects and almost no cycles.
+    gc.freeze()
+    gc.set_threshold(20_000)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _OPEN_FILES_WANTED:
         wanted = _OPEN_FILES_WANTED if hard < 0 else min(hard, _OPEN_FILES_WANTED)
