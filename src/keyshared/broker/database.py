@@ -192,7 +192,7 @@ class Database:
         special: list[object] = []
         for topic, position, header, data in entries:
             row_id = topic << _POSITION_BITS | position
-            if header.deliver_at is header.chunk_of is header.mixed_by is None:
+            if header.deliver_at is None and header.chunk_of is None and header.mixed_by is None:
                 plain += (row_id, header.key, header.messages, header.size, data)
             else:
                 special += (row_id, *astuple(header), data)
