@@ -125,16 +125,13 @@ def test_a_failed_mixed_batch_is_retried_key_by_key(handler_from, error):
     assert stats.finished == 4
 
 
-def test_retry_after_keeps_a_mixed_batch_together():
-    sizes = []
-
+def test_a_throttled_key_does_not_tie_down_the_others_of_its_batch():
     def handle(messages):
-        sizes.append(len(messages))
-        if len(sizes) == 1:
+        if pool.stats().finished < 4 and any(message.key == "key-0" for message in messages):
             raise RetryAfter(0.01)
 
-    Pool(handle, batch=Batch(mix_keys=True)).run(round_robin(3, 2))
-    assert sizes == [6, 6]
+    pool = Pool(handle, batch=Batch(mix_keys=True))
+    assert pool.run(round_robin(3, 2)).finished == 6
 
 
 def test_a_retried_batch_takes_in_no_newcomer():

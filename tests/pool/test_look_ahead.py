@@ -253,3 +253,47 @@ def test_a_held_key_far_longer_than_the_window_stays_open_for_the_next_run():
     assert source.saved_as_finished == [p for p in range(10_000) if p % 5 != 3]
     [lane] = pool.lanes()
     assert (lane.key, lane.depth, type(lane.error)) == ("key-3", 2_000, ZeroDivisionError)
+
+
+def test_keys_that_keep_timing_out_hold_up_only_themselves():
+    async def handle(message):
+        if message.value == "hangs":
+            await until(lambda: False)
+
+    pool = Pool(handle, timeout=0.4, retry=ONCE, on_failure="skip", window=100)
+    with running(pool, [(n % 2, "hangs") for n in range(400)] + round_robin(10, 1)):
+        wait_until(lambda: pool.stats().finished == 10)
+        assert pool.stats().skipped < 100
+
+
+def test_a_run_leaves_the_disk_again_after_a_hiccup(impatient):
+    spilled = []
+
+    async def handle(message):
+        spilled.append(pool.stats().spilled)
+        if message.value == 0 and max(spilled) < 500:
+            raise RetryAfter(0.01)
+        await pause(0)
+
+    pool = Pool(handle, window=100, look_ahead=1_000)
+    pool.run(round_robin(4, 2_000))
+    assert 0 in spilled[-4_000:-2_000]
+
+
+def test_a_slow_callback_is_not_a_stuck_call(impatient, spill_files, monkeypatch):
+    monkeypatch.setattr("keyshared.pool.staff.STUCK_AFTER", 0.15)
+
+    async def handle(message):
+        pass
+
+    async def on_result(message, result):
+        await pause(0.4 * (message.position == 10))
+
+    Pool(handle, on_result=on_result, window=100).run(round_robin(4, 100))
+    assert not spill_files
+
+
+def test_older_payloads_spill_when_the_newest_cannot():
+    pairs = [("held", n if n < 600 else threading.Lock()) for n in range(1_000)] + [("other", 1)]
+    pool = Pool(lambda message: 1 / message.value, retry=ONCE, on_failure="hold", window=1_000)
+    assert pool.run(pairs).finished == 1

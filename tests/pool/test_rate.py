@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from keyshared import Batch, Pool, Retry
+from keyshared import Batch, HashRing, Pool, Retry, RetryAfter
 from tests.pool.support import round_robin, running, wait_until
 
 
@@ -32,3 +32,25 @@ def test_a_message_that_waits_for_the_rate_takes_no_worker_and_delays_no_stop(ha
         pool.stop()
         stats = run.result()
     assert (stats.finished, stats.in_flight, stats.waiting) == (1, 0, 4)
+
+
+def test_pinned_keys_share_the_rate_in_stream_order():
+    positions = []
+
+    async def handle(message):
+        positions.append(message.position)
+
+    Pool(handle, workers=8, selector=HashRing(), rate=500).run(round_robin(8, 10))
+    assert positions[8:] == list(range(8, 80))  # The first go as their workers become ready.
+
+
+@pytest.mark.parametrize("options", [{"rate": 200}, {"workers": 1}])
+def test_keys_that_keep_retrying_do_not_take_every_turn(handler_from, options):
+    async def handle(message):
+        if message.value == "throttled" and pool.stats().finished < 10:
+            raise RetryAfter(0)
+
+    pool = Pool(handler_from(handle), **options)
+    stats = pool.run([(key, "throttled") for key in range(3)] + round_robin(10, 1))
+    assert stats.finished == 13
+    assert stats.retries < 30

@@ -143,7 +143,7 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
         for_anyone = self._ready_for_anyone
         while len(deliveries) != limit:
             if self._due:
-                seat = self._due.popitem()[0]
+                seat = self._due.popitem()[0] if limit < 0 else self._pop_oldest_due()
                 queue = seat.ready
                 if not queue.count:
                     continue
@@ -194,8 +194,16 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
 
     def advance(self, now: float) -> None:
         """Resume the lanes whose time has come."""
-        while (wake := self.next_wake()) is not None and wake <= now:
-            self.resume(self._timers.pop())
+        while self.advance_one(now):
+            pass
+
+    def advance_one(self, now: float) -> bool:
+        """Resume the lane that has been due longest, and say whether there was one."""
+        wake = self._timers.earliest()
+        if wake is None or wake > now:
+            return False
+        self.resume(self._timers.pop())
+        return True
 
     def pause(self, lane_id: Hashable, until: float) -> None:
         """Keep a lane's waiting messages back until then, or until `resume`."""
@@ -326,6 +334,12 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
             self._offer(seat)
         for impact in impacts:
             self._review_slots(impact.gained)
+
+    def _pop_oldest_due(self) -> Seat[Consumer, AnyTicket]:
+        """When not all may go out, the choice of seat decides which message waits."""
+        seat = min(self._due, key=lambda s: s.ready.peek().arrival if s.ready.count else -1)
+        del self._due[seat]
+        return seat
 
     def _offer(self, seat: Seat[Consumer, AnyTicket]) -> None:
         if seat.permits > 0 and not seat.retired:

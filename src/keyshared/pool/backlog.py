@@ -60,6 +60,7 @@ class Backlog:
         self._oldest_read_at: float | None = None
         self._held_keys: dict[Hashable, Any] = {}  # by lane
         self.suspects: set[int] = set()  # Arrivals that must each be a batch of their own.
+        self.read_since_a_new_lane = 0
         self.unfinished = 0
         self.in_flight = 0
         self.finished = 0
@@ -71,7 +72,7 @@ class Backlog:
         now = time.monotonic()
         if now - self._newest.read_at > AGE_RESOLUTION:
             self._newest = Cohort(now)
-        cohort, in_window = self._newest, self.payloads.in_window
+        cohort, in_window, lanes = self._newest, self.payloads.in_window, self.dispatcher.lanes
         for message in messages:
             arrival = next(self._arrivals)
             try:
@@ -86,6 +87,7 @@ class Backlog:
             entry = in_window[arrival] = Entry(
                 arrival, key, lane, message=message, key_type=type(message.key), cohort=cohort
             )
+            self.read_since_a_new_lane = self.read_since_a_new_lane + 1 if lane in lanes else 0
             self.dispatcher.add(entry)
             self.unfinished += 1
             if self.held and self.is_held(lane):

@@ -9,7 +9,6 @@ from keyshared.pool.backlog import Backlog
 from keyshared.pool.batch import Batch
 from keyshared.pool.control import Control
 from keyshared.pool.entry import Entry
-from keyshared.pool.errors import RetryAfter
 from keyshared.pool.settings import Settings
 from keyshared.pool.staff import Staff
 
@@ -36,6 +35,7 @@ class Launcher:
         self._batch = settings.batch or Batch(size=1)
         self._interval = 0.0 if settings.rate is None else 1 / settings.rate
         self._next_start = -math.inf
+        self._is_retrys_turn = True
         self._backlog = backlog
         self._dispatcher = backlog.dispatcher
         self._load = backlog.payloads.load
@@ -45,28 +45,45 @@ class Launcher:
 
     def launch(self, *, spent: bool) -> None:
         """Start every call that may start. Once the source is `spent`, no batch lingers."""
-        if self._is_plain:
+        wake = self._dispatcher.next_wake()
+        if self._is_plain and (wake is None or wake > time.monotonic()):
             for worker, entry in self._dispatcher.take_deliveries():
                 self._staff.start(worker, [entry], entry.message or self._load(entry))
                 self._backlog.in_flight += 1
+            if wake is not None:
+                self._alarm.set(wake)
             return
         now = time.monotonic()
         for draft in list(self._drafts):
             self._advance(draft, now, spent)
         # One at a time, so that a batch fills before the next worker gets a share.
-        while now >= self._next_start and (taken := self._dispatcher.take_deliveries(limit=1)):
-            [(worker, entry)] = taken
+        while now >= self._next_start and (taken := self._take_one(now)):
+            worker, entry = taken
             draft = _Draft(worker, due=entry.cohort.read_at + self._batch.linger)
             self._drafts[draft] = None
             self._include(draft, entry)
+            self._is_retrys_turn = not self._has_failed(entry)
             self._advance(draft, now, spent)
-        if now < self._next_start:
-            self._alarm.set(self._next_start)
+        for at in (self._next_start, self._dispatcher.next_wake()):
+            if at is not None and at > now:
+                self._alarm.set(at)
 
     def halt(self) -> None:
         self._alarm.cancel()
         while self._drafts:
             self._backlog.put_back(self._drafts.popitem()[0].entries)
+
+    def _take_one(self, now: float) -> tuple[str, Entry] | None:
+        """Retries are the oldest messages, so they must take turns with the rest."""
+        dispatcher = self._dispatcher
+        if not dispatcher.has_free_consumer:
+            return None
+        if self._is_retrys_turn:
+            dispatcher.advance_one(now)
+        while not (taken := dispatcher.take_deliveries(limit=1)):
+            if not dispatcher.advance_one(now):
+                return None
+        return taken[0]
 
     def _advance(self, draft: _Draft, now: float, spent: bool) -> None:
         if self._fill(draft) and not spent and now < draft.due:
@@ -119,6 +136,4 @@ class Launcher:
         """If so, its key goes alone, and cannot fail another key's messages again."""
         if entry.arrival in self._backlog.suspects:
             return True
-        attempt = self._load(entry).attempt
-        error = self._backlog.payloads.errors.get(entry.arrival)
-        return attempt > 1 or not (error is None or isinstance(error, RetryAfter))
+        return self._load(entry).attempt > 1 or entry.arrival in self._backlog.payloads.errors

@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
 from typing import Any
 
 from keyshared.dispatch.retry import delay_after
-from keyshared.pool.alarm import Alarm
 from keyshared.pool.backlog import Backlog
 from keyshared.pool.callbacks import Callbacks
 from keyshared.pool.control import Control, log
@@ -47,7 +46,6 @@ class Outcomes:
         self._backlog = backlog
         self._load = backlog.payloads.load
         self._callbacks = callbacks
-        self.retry_alarm = Alarm(self._retries_due)
         self._holds = 0
         self.discarding: set[Hashable] = set()
 
@@ -134,13 +132,7 @@ class Outcomes:
 
     def _retry(self, entries: list[Entry], delay: float) -> None:
         self._backlog.retries += 1
-        self._backlog.put_back(entries, until=_wake_time(delay) if delay else None)
-        self.retry_alarm.set(self._backlog.dispatcher.next_wake())
-
-    def _retries_due(self) -> None:
-        self._backlog.dispatcher.advance(time.monotonic())
-        self.retry_alarm.set(self._backlog.dispatcher.next_wake())
-        self._control.dispatch()
+        self._backlog.put_back(entries, until=_wake_time(delay))
 
     async def _skip(self, entries: list[Entry], error: BaseException) -> None:
         if len(entries) > 1:  # One bad message must not take the rest of its batch with it.

@@ -85,7 +85,6 @@ class Run:
         patience = RELEASE_PATIENCE if calm and has_cleanup else CANCEL_PATIENCE
         control.stopping = control.closing = True
         self._launcher.halt()
-        self._outcomes.retry_alarm.cancel()
         try:
             await control.end_tasks(patience)
             await self._staff.disband(patience)
@@ -123,8 +122,7 @@ class Run:
     async def _settle(self, call: Call) -> None:
         if self.control.closing:  # It outlasted the grace, and stays open.
             raise asyncio.CancelledError
-        if call.timer is not None:
-            self._staff.stop_clock(call)
+        self._staff.note_end(call)
         await self._outcomes.settle(call)
         self._staff.release(call)
         self._dispatch()

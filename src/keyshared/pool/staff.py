@@ -81,33 +81,38 @@ class Staff:
             call.timer = self._loop.call_later(self._timeout, self._time_out, call)
         self._crew.assign(call)
 
-    def stop_clock(self, call: Call) -> None:
-        """The call has ended. If that was too late, its outcome becomes a TimeoutError."""
-        assert call.timer is not None
-        call.timer.cancel()
+    def note_end(self, call: Call) -> None:
+        """The handler has returned. If that was too late, the outcome becomes a TimeoutError."""
+        self._calls.remove(call)
+        if call.timer is not None:
+            call.timer.cancel()
         if call.timed_out:
             error = TimeoutError(f"the handler took longer than {self._timeout:g} s")
             error.__cause__ = call.error
             call.error = error
+        elif call.error is None and call.began is not None:
+            seconds, typical = self._crew.clock() - call.began, self._typical_seconds
+            if typical is not None:  # One long call must not hide the next stuck one.
+                seconds = (7 * typical + min(seconds, 2 * typical + 0.1)) / 8
+            self._typical_seconds = seconds
 
     def release(self, call: Call) -> None:
         """Free the worker of a call that has been settled."""
-        self._calls.remove(call)
         if call.replaced:
             self._overdue -= 1
         elif call.timed_out:
             self._hire(call.worker)
         else:
             self._dispatcher.grant(call.worker, 1)
-            if call.began is not None:
-                seconds, typical = self._crew.clock() - call.began, self._typical_seconds
-                self._typical_seconds = seconds if typical is None else (7 * typical + seconds) / 8
         if call.worker in self._retiring:
             self._dismiss_if_idle(call.worker)
 
     def stuck_calls(self) -> list[Call]:
-        typical = FIRST_CALL_GUESS if self._typical_seconds is None else self._typical_seconds
-        long_ago = self._crew.clock() - max(STUCK_AFTER, STUCK_FACTOR * typical)
+        typical = self._typical_seconds
+        patience = STUCK_FACTOR * FIRST_CALL_GUESS if typical is None else STUCK_AFTER
+        if self._timeout is not None:  # A call that is cancelled then must be noticed before.
+            patience = min(patience, self._timeout / 2)
+        long_ago = self._crew.clock() - max(patience, STUCK_FACTOR * (typical or 0))
         return [
             call
             for call in self._calls

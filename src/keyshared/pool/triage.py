@@ -29,6 +29,7 @@ class Triage:
         self._window = window
         self._moving_share = math.ceil(window * MOVING_SHARE)
         self._hot_depth = max(HOT_DEPTH_MIN, self._moving_share)
+        self._backlog = backlog
         self._dispatcher = backlog.dispatcher
         self._payloads = backlog.payloads
         self._staff = staff
@@ -40,21 +41,24 @@ class Triage:
     def shortfall(self) -> int:
         """How many more messages the moving lanes may have in the window."""
         in_window = self._lanes_in_window()
-        stalled = sum(in_window[lane_id] for lane_id in self._stalled(in_window))
+        stalled, lanes = self._stalled(in_window), self._dispatcher.lanes
         if not stalled and not self._payloads.on_disk.count:
             return 0
-        return self._moving_share - (in_window.total() - stalled)
+        moving = (lanes[lane_id] for lane_id in in_window.keys() - stalled)
+        return self._moving_share - sum(lane.depth + lane.in_flight for lane in moving)
 
     def make_room(self, wanted: int) -> int:
         """Spill until the window has room for `wanted` more, and return the room that it has."""
         in_window = self._payloads.in_window
         excess = len(in_window) + wanted - self._window
         if excess > 0 and time.monotonic() >= self._spill_again_at:
-            before = len(in_window)
-            self._spill(excess)
-            if len(in_window) == before and not self.spill_error:  # The choice was out of date.
+            before, unpicklable = len(in_window), self._payloads.unpicklable
+            while len(in_window) == before:
+                was_fresh, known = len(self._chosen) < excess, len(unpicklable)
                 self._spill(excess)
-            if len(in_window) == before and (self.spill_error or self._payloads.unpicklable):
+                if self.spill_error or (was_fresh and len(unpicklable) == known):
+                    break
+            if len(in_window) == before and (self.spill_error or unpicklable):
                 self._spill_again_at = time.monotonic() + SPILL_RETRY_DELAY
         room = self._window - len(in_window)
         if room <= 0 < wanted:
@@ -120,11 +124,13 @@ class Triage:
             lane = self._dispatcher.lanes[lane_id]
             if lane.paused_until is not None:
                 stalled.add(lane_id)
-            elif lane.depth + lane.in_flight >= self._hot_depth:
+            elif lane_id not in stalled and lane.depth + lane.in_flight >= self._hot_depth:
                 hot_since[lane_id] = self._hot_since.get(lane_id, now)
-                if self._payloads.on_disk.count or now - hot_since[lane_id] >= HOT_AFTER:
-                    stalled.add(lane_id)
             if stuck_workers and self._dispatcher.owner_of(lane) in stuck_workers:
                 stalled.add(lane_id)
         self._hot_since = hot_since
+        # Several long lanes crowd nobody out if they are all that the stream has.
+        if len(hot_since) == 1 or self._backlog.read_since_a_new_lane < self._window:
+            patience = 0 if self._payloads.on_disk.count else HOT_AFTER
+            stalled.update(lane_id for lane_id, at in hot_since.items() if now - at >= patience)
         return stalled
