@@ -22,7 +22,7 @@ CHUNKS_KEPT_MAX = 2 * CHUNKS_MAX
 class _Partial(NamedTuple):
     last_seen: float
     size: int  # of the largest chunk
-    positions: dict[int, int]  # by chunk number
+    positions: list[int]
 
 
 class ChunkAssembler:
@@ -35,15 +35,21 @@ class ChunkAssembler:
     def add(self, position: int, header: Header) -> tuple[tuple[int, ...], int] | None:
         """Once a message is whole, return its positions and the size of its largest chunk."""
         identity = header.chunk_of, header.chunks
-        _, size, positions = self._partials.pop(identity, None) or (0, 0, {})
-        self._kept -= len(positions)
-        if header.chunk in positions:  # It was sent again after a reconnection.
-            self._subscription.finish([positions[header.chunk]])
-        positions[header.chunk], size = position, max(size, header.size)
+        # A restarted producer uses a name again, so only an unbroken run from chunk 0 is whole.
+        if header.chunk == 0 and identity in self._partials:
+            self._drop(identity)
+        _, size, positions = self._partials.get(identity) or (0, 0, [])
+        if header.chunk != len(positions):  # It was sent again, or its beginning is gone.
+            self._subscription.finish([position])
+            return None
+        self._partials.pop(identity, None)
+        positions.append(position)
+        size = max(size, header.size)
         if len(positions) == header.chunks:
-            return tuple(positions[chunk] for chunk in range(header.chunks)), size
+            self._kept -= len(positions) - 1
+            return tuple(positions), size
         self._partials[identity] = _Partial(time.monotonic(), size, positions)
-        self._kept += len(positions)
+        self._kept += 1
         while self._kept > CHUNKS_KEPT_MAX:
             self._drop_oldest()
         return None
@@ -63,11 +69,15 @@ class ChunkAssembler:
         if self._timer is not None:
             self._timer.cancel()
 
-    def _drop_oldest(self) -> None:
-        name, chunks = identity = next(iter(self._partials))
+    def _drop(self, identity: tuple[bytes | None, int]) -> list[int]:
         positions = self._partials.pop(identity).positions
         self._kept -= len(positions)
-        self._subscription.finish(positions.values())
+        self._subscription.finish(positions)
+        return positions
+
+    def _drop_oldest(self) -> None:
+        name, chunks = identity = next(iter(self._partials))
+        positions = self._drop(identity)
         log.warning(
             "dropping chunked message %.100r on %r: only %d of its %d chunks came",
             name,

@@ -39,7 +39,6 @@ class Connection(Link):
         super().__init__(links)
         self._topics = topics
         self._journal = topics.context.journal
-        self._is_go_client = False
         self._producers: dict[int, Producer] = {}
         self._consumers: dict[int, Consumer] = {}
 
@@ -78,7 +77,7 @@ class Connection(Link):
 
     def _on_connect(self, connect: Wire) -> None:
         self.has_connected = True
-        self._is_go_client = connect.client_version[:9] in ("Pulsar-Go", "Pulsar Go")
+        self.client = str(connect.client_version)[:100].replace(" ", "-")
         self._reply(
             Type.CONNECTED,
             server_version="keyshared",
@@ -130,7 +129,7 @@ class Connection(Link):
     def _on_get_or_create_schema(self, request: Wire) -> None:
         kind = Type.GET_OR_CREATE_SCHEMA_RESPONSE
         # Java needs the field. Go would stamp it on messages, and then fail to read them.
-        version = None if self._is_go_client else b""
+        version = None if self.client.startswith("Pulsar-Go") else b""
         self._reply(kind, request_id=request.request_id, schema_version=version)
 
     def _on_consumer_stats(self, request: Wire) -> None:

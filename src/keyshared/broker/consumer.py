@@ -41,6 +41,9 @@ class Consumer:
     def has_unsent(self) -> bool:
         return bool(self._outbox)
 
+    def has_been_sent(self, position: int) -> bool:
+        return position not in self._outbox
+
     def enqueue(self, position: int, cost: int, size: int) -> None:
         self.permits -= cost
         self._outbox[position] = cost, size

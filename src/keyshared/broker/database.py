@@ -135,12 +135,14 @@ class Database:
 
     def delayed(self, topic: int, after: tuple[int, int], limit: int) -> dict[int, Header]:
         """Delayed entries in order of time and position, from after one such pair."""
+        # Two seeks: given a pair, SQLite would scan all the entries that share its time.
         query = f"""
             SELECT {_POSITION}, {_HEADER} FROM entries INDEXED BY delayed
-            WHERE id >> {_POSITION_BITS} = ? AND deliver_at IS NOT NULL
-                AND (deliver_at, id) > (?, ?)
-            ORDER BY deliver_at, id LIMIT ?"""
-        return _by_position(self._read(query, topic, after[0], _first_id(topic) + after[1], limit))
+            WHERE id >> {_POSITION_BITS} = ? AND {{}} ORDER BY deliver_at, id LIMIT ?"""
+        at, row_id = after[0], _first_id(topic) + after[1]
+        rows = self._read(query.format("deliver_at = ? AND id > ?"), topic, at, row_id, limit)
+        rows += self._read(query.format("deliver_at > ?"), topic, at, limit - len(rows))
+        return _by_position(rows)
 
     def _read(self, query: str, *parameters: object) -> list[Any]:
         try:

@@ -24,12 +24,13 @@ class Delays:
         self._scanned_to: tuple[int, int] | None = (
             None  # A time and position; all parked are later.
         )
+        self._now = 0.0  # As `take_due` last saw it, so that no chunk overtakes a parked one.
         self._next_due: float = math.inf
         self._timer: asyncio.TimerHandle | None = None
 
     def park(self, position: int, deliver_at: int) -> bool:
         """Keep an entry back until its time. False if that has come."""
-        if deliver_at <= _now():
+        if deliver_at <= self._now:
             return False
         before = (deliver_at, position - 1)
         self._scanned_to = min(self._scanned_to or before, before)
@@ -42,10 +43,10 @@ class Delays:
 
     def take_due(self, limit: int) -> list[tuple[int, Header]] | None:
         """Up to `limit` entries whose time has come, or None if it is too early to look."""
+        now = self._now = time.time() * 1000
         if not self._parked or self._scanned_to is None:
             self._scanned_to, self._next_due = None, math.inf
             return None
-        now = _now()
         if now < self._next_due:
             self.close()
             delay = min(TIMER_MAX, (self._next_due - now) / 1000)
@@ -69,7 +70,3 @@ class Delays:
     def close(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-
-
-def _now() -> float:
-    return time.time() * 1000

@@ -37,6 +37,7 @@ class Link(asyncio.Protocol, ABC):
     def __init__(self, links: Links) -> None:
         self.is_writable = True
         self.has_connected = False
+        self.client = ""  # Such as "Pulsar-Java-v4.2.4".
         self._links = links
         self._frames = FrameReader()
         self._unhandled: deque[Iterator[tuple[Wire, bytes]]] = deque()
@@ -44,6 +45,7 @@ class Link(asyncio.Protocol, ABC):
         self._unanswered = 0
         self._is_reading = True
         self._is_shut = False
+        self._has_sent_all = False
         self._was_heard = True
 
     @abstractmethod
@@ -68,6 +70,8 @@ class Link(asyncio.Protocol, ABC):
         self._is_shut = True
 
     def data_received(self, data: bytes) -> None:
+        if self._is_shut:
+            return
         self._was_heard = True
         self._unhandled.append(self._frames.feed(data))
         if len(self._unhandled) == 1:
@@ -90,7 +94,7 @@ class Link(asyncio.Protocol, ABC):
         if self._output:
             data = b"".join([*self._output, data])
             self._output.clear()
-        if data and not self._transport.is_closing():
+        if data and not self._has_sent_all and not self._transport.is_closing():
             self._transport.write(data)
 
     def hold(self, weight: int) -> None:
@@ -109,8 +113,12 @@ class Link(asyncio.Protocol, ABC):
         self._regulate()
 
     def close(self) -> None:
+        """Closing with input unread would reset the connection, and destroy the last receipts."""
         self.send_now(b"")
-        self._transport.close()
+        if not self._transport.is_closing():
+            self._has_sent_all = True
+            self._transport.write_eof()
+            self._transport.resume_reading()
 
     def abort(self) -> None:
         self._transport.abort()
@@ -140,7 +148,7 @@ class Link(asyncio.Protocol, ABC):
             self._regulate()
 
     def _regulate(self) -> None:
-        if self._transport.is_closing():
+        if self._has_sent_all or self._transport.is_closing():
             return
         should_read = not (
             self._is_shut

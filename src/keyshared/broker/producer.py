@@ -1,5 +1,6 @@
 """A connected producer: checks each entry, and answers in order once it is on disk."""
 
+import logging
 from functools import partial
 
 from keyshared.broker.entries import read_entry
@@ -8,6 +9,8 @@ from keyshared.broker.journal import ROW_OVERHEAD, Append
 from keyshared.broker.link import Link
 from keyshared.broker.protocol import Command, Error, Refusal, Type, Wire
 from keyshared.broker.topic import Topic
+
+log = logging.getLogger("keyshared.broker")
 
 _SEQUENCE_MAX = 2**63 - 1
 
@@ -21,6 +24,7 @@ class Producer:
         self.epoch = epoch
         self.last_sequence: int | None = None  # Known once it has been told that it may send.
         self._has_failed = False
+        self._has_been_logged = False
         self._receipt = Command(type=Type.SEND_RECEIPT.value)
         self._receipt.send_receipt.producer_id = producer_id
 
@@ -69,12 +73,22 @@ class Producer:
         return self.link.release(weight)
 
     def _refuse(self, weight: int, sequence: int, refusal: Refusal) -> None:
+        code = refusal.code
+        if code == Error.NOT_ALLOWED:
+            if not self._has_been_logged:
+                self._has_been_logged = True
+                log.warning(
+                    "refusing a message of %r on %r: %s", self.name, self.topic.name, refusal
+                )
+            # At any other code, C++ and Python reconnect and send everything again, for ever.
+            if self.link.client.startswith("Pulsar-CPP"):
+                code = Error.CHECKSUM
         self.link.send(
             frame(
                 Type.SEND_ERROR,
                 producer_id=self.id,
                 sequence_id=sequence,
-                error=refusal.code,
+                error=code,
                 message=str(refusal),
             )
         )

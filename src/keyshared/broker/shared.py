@@ -137,11 +137,12 @@ class SharedDelivery(Delivery):
         counts = self._subscription.redeliveries
         for parcel in parcels:
             if self._dispatcher.holder_of(parcel) is consumer:
+                if consumer.has_been_sent(parcel.position):
+                    for position in parcel.positions:
+                        counts[position] = counts.get(position, 0) + 1
                 self._dispatcher.nack(parcel)
                 self._take_back(consumer, parcel)
                 self._count_waiting(parcel.weight)
-                for position in parcel.positions:
-                    counts[position] = counts.get(position, 0) + 1
         self._accounts[consumer].is_blocked = False
         self._touched[consumer] = None
 

@@ -52,6 +52,10 @@ class Topic:
         """The position of the next entry. All below it have been on disk."""
         return self._kept.end
 
+    @property
+    def may_have_acked_entries(self) -> bool:
+        return bool(self.subscriptions) and self._kept.mark < self._saved.tail_from
+
     def subscription(self, name: str, *, from_earliest: bool) -> Subscription:
         """Find it, or make it."""
         if name not in self.subscriptions:

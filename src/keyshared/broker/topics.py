@@ -27,6 +27,9 @@ class Topics:
             raise StorageError(f"{context.database.name} is damaged: {error}") from error
         self._by_name = {topic.name: topic for topic in by_id.values()}
         self._next_id = max(by_id, default=0) + 1
+        for topic in by_id.values():
+            if topic.may_have_acked_entries:  # The last run may have ended in the middle of a trim.
+                context.journal.note_change(topic)
         context.journal.on_failure = self._trim_all
 
     def get(self, given_name: object, *, may_create: bool = True) -> Topic:
