@@ -4,7 +4,6 @@ Both brokers get the official Python client with the same settings. The cases go
 need Go. Name the cases to run, or none for all. The exit status is 1 if a target is missed.
 """
 
-import argparse
 import contextlib
 import itertools
 import statistics
@@ -14,6 +13,7 @@ import time
 
 import pulsar
 from _brokers import PATIENCE, Keyshared, PulsarLite, load_with_go
+from _running import report, run_cases
 
 from keyshared import HashRing
 
@@ -21,11 +21,6 @@ ROUNDS = 3
 TOPIC = "persistent://public/default/benchmark"
 KEYS = [f"key-{n}" for n in range(1_000)]
 CONSUMERS = [f"consumer-{n}" for n in range(4)]
-
-
-def report(what, figure, target, met):
-    print(f"{what}: {figure} (target: {target}){'' if met else ' MISSED'}", flush=True)
-    return met
 
 
 def connect(broker):
@@ -284,15 +279,5 @@ CASES = {
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    names = parser.parse_args().cases or list(CASES)
-    if unknown := [name for name in names if name not in CASES]:
-        parser.error(f"no case is named {unknown[0]}; choose from {', '.join(CASES)}")
-    met = [CASES[name]() for name in names]
-    return 0 if all(met) else 1
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_cases(CASES, __doc__))

@@ -3,7 +3,6 @@
 Name the cases to run, or none for all. The exit status is 1 if a target is missed.
 """
 
-import argparse
 import asyncio
 import itertools
 import logging
@@ -16,6 +15,8 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
+
+from _running import report, run_cases
 
 from keyshared import HashRing, Pool, Retry
 from keyshared.sources import FileSource
@@ -34,11 +35,6 @@ def medians(*measures):
     """Taken in turns, so that a change in the machine's load falls on all alike."""
     rounds = [[measure() for measure in measures] for _ in range(ROUNDS)]
     return map(statistics.median, zip(*rounds, strict=True))
-
-
-def report(what, figure, target, met):
-    print(f"{what}: {figure} (target: {target}){'' if met else ' MISSED'}", flush=True)
-    return met
 
 
 def in_a_fresh_process(function, *arguments):
@@ -272,15 +268,5 @@ CASES = {
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    names = parser.parse_args().cases or list(CASES)
-    if unknown := [name for name in names if name not in CASES]:
-        parser.error(f"no case is named {unknown[0]}; choose from {', '.join(CASES)}")
-    met = [CASES[name]() for name in names]
-    return 0 if all(met) else 1
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_cases(CASES, __doc__))

@@ -1,0 +1,19 @@
+"""Runs a script's cases by name, and reports each against its target."""
+
+import argparse
+
+
+def report(what, figure, target, met):
+    print(f"{what}: {figure} (target: {target}){'' if met else ' MISSED'}", flush=True)
+    return met
+
+
+def run_cases(cases, description):
+    """Returns the exit status: 1 if a target was missed."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
+    names = parser.parse_args().cases or list(cases)
+    if unknown := [name for name in names if name not in cases]:
+        parser.error(f"no case is named {unknown[0]}; choose from {', '.join(cases)}")
+    met = [cases[name]() for name in names]
+    return 0 if all(met) else 1
