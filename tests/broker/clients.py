@@ -201,10 +201,15 @@ class Consumer:
 
 
 class Valve:
-    """A loopback relay to a broker that passes `allowance` bytes from a client, then waits."""
+    """A loopback relay to a broker that passes `allowance` bytes from a client, then waits.
 
-    def __init__(self, broker, allowance):
+    Replies wait while `passes_replies` is clear.
+    """
+
+    def __init__(self, broker, allowance=float("inf")):
         self.replies = 0
+        self.passes_replies = threading.Event()
+        self.passes_replies.set()
         self._broker = broker
         self._allowance = allowance
         self._opened = threading.Event()
@@ -222,6 +227,7 @@ class Valve:
 
     def open(self):
         self._opened.set()
+        self.passes_replies.set()
 
     def _relay(self, client, *_):
         with socket.create_connection(("127.0.0.1", self._broker.port)) as broker:
@@ -241,4 +247,5 @@ class Valve:
         with contextlib.suppress(OSError):
             while data := broker.recv(65536):
                 self.replies += 1
+                self.passes_replies.wait()
                 client.sendall(data)

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.broker.clients import Valve
 from tests.broker.remote import built, require, running_client
 from tests.broker.remote_scenarios import Scenarios, numbered, values
+from tests.broker.server import wait_until
 
 # The first build downloads the client, which may take longer than a test may.
 pytestmark = pytest.mark.timeout(180, func_only=True)
@@ -21,24 +23,37 @@ def build_commands(output):
 
 
 @pytest.fixture(scope="module")
-def client(shared_broker):
+def command():
     require("java", "javac", "mvn")
     output = built(Path(__file__).with_name("java"), build_commands)
     quick_start = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
-    command = ["java", *quick_start, "-cp", f"{output}{os.pathsep}{output / '*'}", "Remote"]
+    return ["java", *quick_start, "-cp", f"{output}{os.pathsep}{output / '*'}", "Remote"]
+
+
+@pytest.fixture(scope="module")
+def client(command, shared_broker):
     with running_client(command, shared_broker.url) as client:
         yield client
 
 
 class TestJava(Scenarios):
     @pytest.mark.parametrize("type", ["Failover", "Exclusive"])
-    def test_what_was_on_its_way_before_a_redelivery_is_dropped(self, client, topic, type):
-        """Only this client has consumer epochs. Its queue refills just as it asks."""
-        client.producer(topic, unbatched=True).publish(numbered(300))
-        consumer = client.consumer(topic, type, queue=10, receipts=True)
-        for first in range(0, 60, 2):
-            messages = consumer.take(5)
-            consumer.call("redeliver")
-            assert values(messages) == list(range(first, first + 5))
+    def test_what_was_on_its_way_before_a_redelivery_is_dropped(
+        self, command, shared_broker, topic, type
+    ):
+        """Only this client has consumer epochs.
+
+        The stale messages are held on the wire. One that had already passed the client's check of
+        its epoch would reach the program, whatever a broker did.
+        """
+        with Valve(shared_broker) as valve, running_client(command, valve.url) as client:
+            client.producer(topic, unbatched=True).publish(numbered(50))
+            consumer = client.consumer(topic, type, queue=10, receipts=True)
             consumer.ack_through(consumer.take(2)[-1])
+            valve.passes_replies.clear()
+            replies = valve.replies
+            assert values(consumer.take(8)) == list(range(2, 10))
+            wait_until(lambda: valve.replies > replies)
             consumer.call("redeliver")
+            valve.passes_replies.set()
+            assert values(consumer.take(30)) == list(range(2, 32))
