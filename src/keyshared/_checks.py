@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from numbers import Integral, Real
 
 
@@ -34,3 +35,17 @@ def check_callable(name: str, value: object) -> None:
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
     if inspect.isgeneratorfunction(value) or inspect.isasyncgenfunction(value):
         raise TypeError(f"{name} must return, not yield: calling a generator runs none of it")
+
+
+def unfit_signature(function: Callable[..., object], arguments: int) -> inspect.Signature | None:
+    """The function's signature if it is known not to take this many arguments, or else None."""
+    try:
+        # A decorator may supply arguments of the function that it wraps.
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # Some built-in functions have none.
+        return None
+    try:
+        signature.bind(*range(arguments))
+    except TypeError:
+        return signature
+    return None

@@ -98,4 +98,4 @@ def test_catching_up_finishes_only_what_every_other_cursor_has():
     assert kept.catch_up_with(others, below=5, limit=9) == []
     assert kept.catch_up_with(others, below=10, limit=9) == [5]
     assert list(kept.open_positions()) == [0, 1, 4, 6, 7, 8, 9]
-    assert untouched.open_count == 10
+    assert list(untouched.open_positions()) == list(range(10))

@@ -7,7 +7,7 @@ from typing import Any
 from keyshared.broker.consumer import Consumer
 from keyshared.broker.delivery import Mode
 from keyshared.broker.frames import MESSAGE_SIZE_MAX, frame
-from keyshared.broker.journal import ROW_OVERHEAD
+from keyshared.broker.journal import CANNOT_SAVE, ROW_OVERHEAD
 from keyshared.broker.link import Link, Links
 from keyshared.broker.names import checked_name, full_topic_name
 from keyshared.broker.producer import Producer
@@ -29,7 +29,6 @@ from keyshared.broker.topics import Topics
 HANDLES_MAX = 10_000  # Producers and consumers on one connection.
 
 _BODY_NAMES = {kind.value: kind.name.lower() for kind in Type}
-_CANNOT_SAVE = "the broker cannot write to its disk, which may be full"
 _PARTITIONS_FOUND, _PARTITIONS_FAILED = 0, 1
 _LOOKUP_CONNECT, _LOOKUP_FAILED = 1, 2
 
@@ -144,16 +143,14 @@ class Connection(Link):
 
     def _on_producer(self, request: Wire) -> None:
         if self._journal.failure is not None:
-            raise Refusal(Error.PRODUCER_BLOCKED, _CANNOT_SAVE)
+            raise Refusal(Error.PRODUCER_BLOCKED, CANNOT_SAVE)
         producer = self._producers.get(request.producer_id) or self._add_producer(request)
         context = self._topics.context
 
         def confirm(saved: bool) -> None:
             if not saved:
                 self._remove_producer(producer)
-                return self._error(
-                    request.request_id, Refusal(Error.PRODUCER_BLOCKED, _CANNOT_SAVE)
-                )
+                return self._error(request.request_id, Refusal(Error.PRODUCER_BLOCKED, CANNOT_SAVE))
             if producer.last_sequence is None:  # Whatever its earlier self sent is on disk by now.
                 producer.last_sequence = -1
                 if context.deduplication:
@@ -258,7 +255,7 @@ class Connection(Link):
             if consumer is None:
                 self._reply(Type.ACK_RESPONSE, **ids, **_error_fields(_no_consumer()))
             elif not saved:
-                self._reply(Type.ACK_RESPONSE, **ids, error=Error.PERSISTENCE, message=_CANNOT_SAVE)
+                self._reply(Type.ACK_RESPONSE, **ids, error=Error.PERSISTENCE, message=CANNOT_SAVE)
             else:
                 self._reply(Type.ACK_RESPONSE, **ids)
 
@@ -319,7 +316,7 @@ class Connection(Link):
         if saved:
             self._reply(Type.SUCCESS, request_id=request_id)
         else:
-            self._error(request_id, Refusal(Error.PERSISTENCE, _CANNOT_SAVE))
+            self._error(request_id, Refusal(Error.PERSISTENCE, CANNOT_SAVE))
 
     def _error(self, request_id: int, refusal: Refusal) -> None:
         self._reply(Type.ERROR, request_id=request_id, **_error_fields(refusal))

@@ -26,6 +26,7 @@ SAVE_DELAY = 0.2  # The longest that an ack waits for a commit to begin.
 RECOVERY_INTERVAL = 1.0
 COMMIT_SIZE = 4 * 2**20
 ROW_OVERHEAD = 512
+CANNOT_SAVE = "the broker cannot write to its disk, which may be full"  # What clients are told.
 
 Done = Callable[[int | None], None]
 """Gets the entry's position (-1 if the request had no entry), or None if the write failed."""

@@ -5,7 +5,7 @@ from functools import partial
 
 from keyshared.broker.entries import read_entry
 from keyshared.broker.frames import frame, framed
-from keyshared.broker.journal import ROW_OVERHEAD, Append
+from keyshared.broker.journal import CANNOT_SAVE, ROW_OVERHEAD, Append
 from keyshared.broker.link import Link
 from keyshared.broker.protocol import Command, Error, Refusal, Type, Wire
 from keyshared.broker.topic import Topic
@@ -97,4 +97,4 @@ class Producer:
     def _storage_refusal(self) -> Refusal:
         # Its client will reconnect and send again. Until then nothing may overtake what failed.
         self._has_failed = True
-        return Refusal(Error.PERSISTENCE, "the broker cannot write to its disk, which may be full")
+        return Refusal(Error.PERSISTENCE, CANNOT_SAVE)

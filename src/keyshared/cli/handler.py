@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from keyshared import Message
-from keyshared._checks import check_callable
+from keyshared._checks import check_callable, unfit_signature
 from keyshared.cli.failures import describe_error
 from keyshared.cli.status import CommandError
 
@@ -30,7 +30,8 @@ def load_handler(spec: str) -> Callable[[Message], Any]:
         check_callable(spec, handler)
     except TypeError as error:
         raise CommandError(str(error)) from None
-    _check_signature(spec, handler)
+    if (signature := unfit_signature(handler, 1)) is not None:
+        raise CommandError(f"{spec} must take one argument, the message, but it takes {signature}")
     return handler
 
 
@@ -71,17 +72,3 @@ def _no_such_function(module: ModuleType, name: str) -> str:
     ]
     hint = f"; it has {', '.join(functions[:10])}" if functions else ""
     return f"module {module.__name__} ({file}) has no {name!r}{hint}"
-
-
-def _check_signature(spec: str, handler: Callable[..., Any]) -> None:
-    try:
-        # A decorator may supply arguments of the function that it wraps.
-        signature = inspect.signature(handler, follow_wrapped=False)
-    except ValueError:  # Some built-in functions have none.
-        return
-    try:
-        signature.bind("message")
-    except TypeError:
-        raise CommandError(
-            f"{spec} must take one argument, the message, but it takes {signature}"
-        ) from None

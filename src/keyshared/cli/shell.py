@@ -10,6 +10,7 @@ import msgspec
 
 from keyshared import Message
 from keyshared.cli.terminal import write_line
+from keyshared.pool.keys import key_bytes
 
 OUTPUT_LIMIT = 16 * 2**20
 KEY_LIMIT = 100_000  # Linux refuses an environment variable of 128 KiB.
@@ -67,8 +68,7 @@ class ShellCommand:
 
 
 def _variables(message: Message) -> dict[bytes, bytes]:
-    key = "" if message.key is None else message.key
-    encoded = key if isinstance(key, bytes) else str(key).encode()
+    encoded = b"" if message.key is None else key_bytes(message.key)
     if b"\0" in encoded or len(encoded) > KEY_LIMIT:
         raise ShellError(f"KEYSHARED_KEY cannot hold a NUL, or more than {KEY_LIMIT:,} bytes")
     return {

@@ -36,10 +36,6 @@ class Cursor:
         """One past the highest position ever admitted."""
         return self._end
 
-    @property
-    def open_count(self) -> int:
-        return len(self._open)
-
     def open_positions(self) -> Iterator[int]:
         return iter(self._open.copy())
 

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from keyshared._checks import check_callable, check_count, check_flag, check_number
+from keyshared._checks import check_callable, check_count, check_flag, check_number, unfit_signature
 from keyshared.dispatch.retry import Retry
 from keyshared.pool.batch import Batch
 from keyshared.pool.message import Message
@@ -97,14 +97,5 @@ class Settings:
         arguments = ["message" if self.batch is None else "messages"]
         if self.resource is not None:
             arguments.append("resource")
-        try:
-            # A decorator may supply arguments of the function that it wraps.
-            signature = inspect.signature(self.handler, follow_wrapped=False)
-        except ValueError:  # Some built-in functions have none.
-            return
-        try:
-            signature.bind(*arguments)
-        except TypeError:
-            raise TypeError(
-                f"handler must take ({', '.join(arguments)}), but it takes {signature}"
-            ) from None
+        if (signature := unfit_signature(self.handler, len(arguments))) is not None:
+            raise TypeError(f"handler must take ({', '.join(arguments)}), but it takes {signature}")
