@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import msgspec
 from keyshared.dispatch.dispatcher import Dispatcher
 from keyshared.pool.entry import Cohort, Entry
 from keyshared.pool.keys import key_bytes, original_key
-from keyshared.pool.message import Message
+from keyshared.pool.message import Message, Unreadable
 from keyshared.pool.payloads import Payloads
 
 AGE_RESOLUTION = 0.01
@@ -23,7 +23,8 @@ HELD = math.inf  # A held lane is paused until then.
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Stats:
-    """A run's figures. Each message read is in just one of the first five counts.
+    """A run's figures. Each message read is in just one of the first five counts, or in none once
+    its partition has been taken back.
 
     Attributes:
         finished: Messages that the handler completed.
@@ -35,6 +36,7 @@ class Stats:
         spilled: Unfinished messages whose payloads are on disk.
         oldest_age: Seconds since the oldest unfinished message was read; 0 with none.
         held_keys: Up to 100 of the held keys.
+        lag: Messages that wait at the broker or in its client, unread; None if that is not known.
     """
 
     finished: int = 0
@@ -46,6 +48,7 @@ class Stats:
     spilled: int = 0
     oldest_age: float = 0.0
     held_keys: tuple[Any, ...] = ()
+    lag: int | None = None
 
 
 class Backlog:
@@ -60,6 +63,7 @@ class Backlog:
         self._oldest_read_at: float | None = None
         self._held_keys: dict[Hashable, Any] = {}  # by lane
         self.suspects: set[int] = set()  # Arrivals that must each be a batch of their own.
+        self._partitions: set[str] = set()
         self.read_since_a_new_lane = 0
         self.unfinished = 0
         self.in_flight = 0
@@ -83,7 +87,12 @@ class Backlog:
                 raise ValueError(
                     f"at position {message.position}: the key {message.key!r} has no UTF-8 form"
                 ) from None
-            lane = arrival if key is None else key
+            lane: Hashable = arrival if key is None else key
+            if (partition := message.partition) is not None:
+                lane = partition, lane
+                self._partitions.add(partition)
+            if type(message) is Unreadable:
+                self.suspects.add(arrival)
             entry = in_window[arrival] = Entry(
                 arrival, key, lane, message=message, key_type=type(message.key), cohort=cohort
             )
@@ -96,6 +105,36 @@ class Backlog:
                 self._cohorts[cohort] = None
                 self._note_oldest()
             cohort.unfinished += 1
+
+    def lanes_of(self, key: bytes) -> list[Hashable]:
+        """The key's lanes: one in each partition where it has unfinished messages."""
+        candidates = [key, *((partition, key) for partition in self._partitions.copy())]
+        return [lane_id for lane_id in candidates if lane_id in self.dispatcher.lanes]
+
+    # Partitions that are taken back
+
+    def drop_waiting(self, partitions: Collection[str]) -> list[Entry]:
+        """Forget the waiting messages of these partitions, and return the ones in flight."""
+        in_flight: list[Entry] = []
+        for lane_id, lane in list(self.dispatcher.lanes.items()):
+            if type(lane_id) is not tuple or lane_id[0] not in partitions:
+                continue
+            if lane.holder is not None:
+                in_flight += (e for e in lane.holder.in_flight.values() if e.lane == lane_id)
+            if lane.paused_until == HELD:
+                self.held -= lane.depth
+                self._held_keys.pop(lane_id, None)
+            for entry in reversed(list(lane.waiting())):  # The head last, so none becomes ready.
+                self.dispatcher.withdraw(entry)
+                self._forget(entry)
+        self._unname_held(None)
+        return in_flight
+
+    def drop(self, entry: Entry) -> None:
+        """Forget a message in flight, without counting it."""
+        self.dispatcher.ack(entry)
+        self.in_flight -= 1
+        self._forget(entry)
 
     # What becomes of a message in flight
 
@@ -154,7 +193,7 @@ class Backlog:
         else:
             self._unname_held(entry.lane)
 
-    def stats(self) -> Stats:
+    def stats(self, lag: int | None) -> Stats:
         oldest = self._oldest_read_at
         return Stats(
             finished=self.finished,
@@ -166,6 +205,7 @@ class Backlog:
             spilled=self.payloads.on_disk.count,
             oldest_age=0.0 if oldest is None else time.monotonic() - oldest,
             held_keys=tuple(self._held_keys.copy().values()),
+            lag=lag,
         )
 
     def _forget(self, entry: Entry) -> None:

@@ -30,7 +30,17 @@ class Committer:
         self._covered = 0
         self._busy = False
         self._failed = False
+        self._closed = False
+        self._hurried = asyncio.Event()
+        self._waiters: list[asyncio.Event] = []
         self._task = asyncio.create_task(self._commit_regularly())
+
+    async def commit_now(self) -> None:
+        """Return once what is finished now has been saved, or will never be."""
+        if not self._closed:
+            self._waiters.append(saved := asyncio.Event())
+            self._hurried.set()
+            await saved.wait()
 
     async def close(self, *, commit: bool) -> None:
         """Every other task that makes callbacks has ended."""
@@ -39,12 +49,23 @@ class Committer:
         self._task.cancel()
         if commit:
             await self._commit(contextlib.nullcontext())  # An interrupt may have kept the turn.
+        self._closed = True
+        for saved in self._waiters:
+            saved.set()
 
     async def _commit_regularly(self) -> None:
         while not self._control.closing:
-            await asyncio.sleep(COMMIT_INTERVAL)
-            if self._done() > self._covered and not self._control.closing:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(COMMIT_INTERVAL):
+                    await self._hurried.wait()
+            if self._control.closing:
+                return
+            self._hurried.clear()
+            waiters, self._waiters = self._waiters, []
+            if waiters or self._done() > self._covered or self._source.has_unsaved_state():
                 await self._commit(self._callbacks.turn)
+            for saved in waiters:
+                saved.set()
 
     async def _commit(self, turn: contextlib.AbstractAsyncContextManager[Any]) -> None:
         # A flush that failed once may have dropped output, even if a second one would succeed.

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from keyshared.pool.control import Control
@@ -38,7 +38,7 @@ class Call:
         self.replaced = False  # Its worker already runs on another task or thread.
 
 
-Settle = Callable[[Call], Awaitable[None]]
+Settle = Callable[[Call], Coroutine[Any, Any, None]]
 
 
 class Crew(ABC):

@@ -38,9 +38,14 @@ class NotPicklable(TypeError):
     """Something cannot pass to or from a worker process. Trying again would not help."""
 
 
+class UnreadableRecord(ValueError):
+    """What an `Unreadable` message fails with."""
+
+
 def describe_failure(message: Message, error: BaseException) -> str:
+    partition = "" if message.partition is None else f" of {message.partition}"
+    name = f"the message at position {message.position}{partition} (key {message.key!r})"
+    if isinstance(error, UnreadableRecord):
+        return f"{name} cannot be read: {error}"
     attempts = "1 attempt" if message.attempt == 1 else f"{message.attempt} attempts"
-    return (
-        f"the message at position {message.position} (key {message.key!r}) "
-        f"failed after {attempts}: {error!r}"
-    )
+    return f"{name} failed after {attempts}: {error!r}"

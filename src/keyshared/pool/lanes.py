@@ -31,6 +31,7 @@ class Lane:
         attempt: The attempt that is running or comes next; for a held key, the last one made.
         error: What the oldest message last failed with, if it has.
         retry_in: Seconds until the retry, while retrying.
+        partition: The partition's name, with a broker.
     """
 
     key: Any
@@ -41,9 +42,15 @@ class Lane:
     attempt: int
     error: BaseException | None
     retry_in: float | None
+    partition: str | None = None
 
 
-def explain(backlog: Backlog, lane_id: Hashable) -> Lane | None:
+def explain_key(backlog: Backlog, key: bytes) -> Lane | None:
+    found = (_explain(backlog, lane_id) for lane_id in backlog.lanes_of(key))
+    return max(filter(None, found), key=lambda lane: lane.age, default=None)
+
+
+def _explain(backlog: Backlog, lane_id: Hashable) -> Lane | None:
     lane = backlog.dispatcher.lanes.get(lane_id)
     return None if lane is None else _describe(backlog, lane_id, lane)
 
@@ -57,7 +64,7 @@ def oldest_lanes(backlog: Backlog, state: State | None, limit: int) -> list[Lane
         and (entry := _oldest(lane_id, lane)) is not None
         and (state is None or _state(backlog, lane) == state)
     )
-    found = (explain(backlog, entry.lane) for entry in heapq.nsmallest(limit, oldest_entries))
+    found = (_explain(backlog, entry.lane) for entry in heapq.nsmallest(limit, oldest_entries))
     return [lane for lane in found if lane is not None and state in (None, lane.state)]
 
 
@@ -75,6 +82,7 @@ def _describe(backlog: Backlog, lane_id: Hashable, lane: core.Lane[str, Entry]) 
         attempt=1 if message is None else message.attempt,
         error=error,
         retry_in=None if until is None or until == HELD else max(0.0, until - now),
+        partition=None if message is None else message.partition,
     )
 
 

@@ -9,6 +9,8 @@ from keyshared.pool.backlog import Backlog
 from keyshared.pool.batch import Batch
 from keyshared.pool.control import Control
 from keyshared.pool.entry import Entry
+from keyshared.pool.errors import UnreadableRecord
+from keyshared.pool.message import Unreadable
 from keyshared.pool.settings import Settings
 from keyshared.pool.staff import Staff
 
@@ -46,7 +48,8 @@ class Launcher:
     def launch(self, *, spent: bool) -> None:
         """Start every call that may start. Once the source is `spent`, no batch lingers."""
         wake = self._dispatcher.next_wake()
-        if self._is_plain and (wake is None or wake > time.monotonic()):
+        is_simple = self._is_plain and not self._backlog.suspects
+        if is_simple and (wake is None or wake > time.monotonic()):
             for worker, entry in self._dispatcher.take_deliveries():
                 self._staff.start(worker, [entry], entry.message or self._load(entry))
                 self._backlog.in_flight += 1
@@ -94,12 +97,15 @@ class Launcher:
             del self._drafts[draft]
             entries = sorted(draft.entries)
             messages = [self._load(entry) for entry in entries]
-            self._staff.start(draft.worker, entries, messages if self._is_batched else messages[0])
+            if isinstance(first := messages[0], Unreadable):
+                self._staff.fail(draft.worker, entries, UnreadableRecord(first.reason))
+            else:
+                self._staff.start(draft.worker, entries, messages if self._is_batched else first)
 
     def _fill(self, draft: _Draft) -> bool:
         """Add what is ready, and say whether waiting could add more."""
-        first, size = draft.entries[0], self._batch.size
-        if first.arrival in self._backlog.suspects:
+        first, size, suspects = draft.entries[0], self._batch.size, self._backlog.suspects
+        if first.arrival in suspects:
             return False
         attempt = self._load(first).attempt
         filled = 0  # How many of the draft's lanes have nothing more waiting.
@@ -110,7 +116,7 @@ class Launcher:
                     filled += 1
                     continue
                 # A batch that is retried keeps its members, so that each gets all its attempts.
-                fits = self._load(entry).attempt == attempt
+                fits = self._load(entry).attempt == attempt and entry.arrival not in suspects
             elif self._has_failed(first):
                 return False
             elif not self._batch.mix_keys and first.key is not None:

@@ -14,9 +14,10 @@ class Message(msgspec.Struct, Generic[Value_co], frozen=True):
     Attributes:
         key: The `str`, `bytes` or `int` that the source gave, or `None` for no order to keep.
         value: The payload. A file's row is a dict.
-        position: The message's place in its source, counted from 0.
+        position: The message's place in its partition: a row's number from 0, or Kafka's offset.
         attempt: 1 at the first call, and one more after each failure.
         raw: The source's own record, where it has one.
+        partition: The name of its partition at a broker, such as "orders-0"; None for a file.
     """
 
     key: Any
@@ -24,3 +25,10 @@ class Message(msgspec.Struct, Generic[Value_co], frozen=True):
     position: int = 0
     attempt: int = 1
     raw: Any = None
+    partition: str | None = None
+
+
+class Unreadable(Message, frozen=True, kw_only=True):
+    """A record that its source could not decode. It fails in its turn, without a call."""
+
+    reason: str

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
 from typing import Any
 
+from keyshared.dispatch.lane import Lane
 from keyshared.dispatch.retry import delay_after
 from keyshared.pool.backlog import Backlog
 from keyshared.pool.callbacks import Callbacks
@@ -21,9 +22,11 @@ from keyshared.pool.errors import (
     ProcessDied,
     RetryAfter,
     Skip,
+    UnreadableRecord,
     describe_failure,
 )
 from keyshared.pool.message import Message
+from keyshared.pool.revocations import Revocations
 from keyshared.pool.settings import Settings
 from keyshared.pool.source import Source
 
@@ -39,6 +42,7 @@ class Outcomes:
         source: Source,
         backlog: Backlog,
         callbacks: Callbacks,
+        revocations: Revocations,
     ) -> None:
         self._settings = settings
         self._control = control
@@ -46,29 +50,48 @@ class Outcomes:
         self._backlog = backlog
         self._load = backlog.payloads.load
         self._callbacks = callbacks
+        self._revocations = revocations
         self._holds = 0
         self.discarding: set[Hashable] = set()
 
     async def settle(self, call: Call) -> None:
         entries, on_result = call.entries, self._settings.on_result
         if call.error is not None:
-            return await self._settle_failure(entries, call.error)
+            entries = self._revocations.drop_leaving(entries)
+            return await self._settle_failure(entries, call.error) if entries else None
         results = (call.result,) if self._settings.batch is None else self._results_of(call)
         if call.began is None or results is None:
-            return self._backlog.put_back(entries)
+            return self._put_back(entries)
         for done, result in enumerate(results):
             entry = entries[done]
             message = entry.message or self._load(entry)
-            if on_result is not None and not await self._tell(on_result, message, result):
-                return self._backlog.put_back(entries[done:])
-            self._source.finish(message)
-            self._backlog.finish(entry)
+            if (
+                on_result is not None
+                and entry.arrival not in self._revocations.gone
+                and not await self._tell(on_result, message, result)
+            ):
+                return self._put_back(entries[done:])
+            self._finish(entry, message)
         return None
 
     def discard(self, lane_id: Hashable) -> None:
         """Dead-letter what now waits in a held lane. Messages that come later are handled."""
         self.discarding.add(lane_id)
-        self._control.spawn(self._discard(lane_id, self._backlog.dispatcher.lanes[lane_id].depth))
+        lane = self._backlog.dispatcher.lanes[lane_id]
+        self._control.spawn(self._discard(lane_id, lane, lane.depth))
+
+    def _finish(self, entry: Entry, message: Message, skipped: bool = False) -> None:
+        revocations = self._revocations
+        if revocations.leaving:
+            is_gone = entry.arrival in revocations.gone
+            revocations.release(entry)
+            if is_gone:
+                return self._backlog.drop(entry)
+        self._source.finish(message)
+        return self._backlog.finish(entry, skipped=skipped)
+
+    def _put_back(self, entries: list[Entry]) -> None:
+        self._backlog.put_back(self._revocations.drop_leaving(entries))
 
     def _results_of(self, call: Call) -> Iterable[Any] | None:
         result, count = call.result, len(call.entries)
@@ -126,7 +149,7 @@ class Outcomes:
             log.warning("%d keys have been held so far; not naming each any more", self._holds)
 
     def _delay_after(self, message: Message, error: BaseException) -> float | None:
-        if isinstance(error, NotPicklable):
+        if isinstance(error, NotPicklable | UnreadableRecord):
             return None
         return delay_after(self._settings.retry, message.attempt, error, random.random())
 
@@ -138,23 +161,24 @@ class Outcomes:
         if len(entries) > 1:  # One bad message must not take the rest of its batch with it.
             self._backlog.suspects.update(entry.arrival for entry in entries)
             self._retry(entries, 0)
-        elif await self._dead_letter(self._load(entries[0]), error):
-            self._backlog.finish(entries[0], skipped=True)
+        elif await self._dead_letter(message := self._load(entries[0]), error):
+            self._finish(entries[0], message, skipped=True)
         else:
-            self._backlog.put_back(entries)
+            self._put_back(entries)
 
-    async def _discard(self, lane_id: Hashable, count: int) -> None:
-        backlog = self._backlog
-        lane, later_error = backlog.dispatcher.lanes[lane_id], Skip("its held key was discarded")
+    async def _discard(self, lane_id: Hashable, lane: Lane[str, Entry], count: int) -> None:
+        backlog, later_error = self._backlog, Skip("its held key was discarded")
         for done in range(1, count + 1):
-            entry = lane.head
-            assert entry is not None
+            if (entry := lane.head) is None:  # Its partition has been taken back.
+                break
             message = self._load(entry)
             error = backlog.payloads.errors.get(entry.arrival, later_error)
             later_error.__cause__ = later_error.__cause__ or error
             if self._control.stopping or not await self._dead_letter(message, error):
                 break
-            self._load(entry)  # It may have been spilled during an async callback.
+            if lane.head is not entry:
+                break
+            self._source.finish(message)
             backlog.drop_held(entry)
             if done % DISCARDS_BETWEEN_YIELDS == 0 and done < count:
                 await asyncio.sleep(0)
@@ -167,10 +191,8 @@ class Outcomes:
     async def _dead_letter(self, message: Message, error: BaseException) -> bool:
         if self._settings.dead_letter is None:
             log.warning("skipping a message: %s", describe_failure(message, error))
-        elif not await self._tell(self._settings.dead_letter, message, error):
-            return False
-        self._source.finish(message)
-        return True
+            return True
+        return await self._tell(self._settings.dead_letter, message, error)
 
     async def _tell(self, callback: Callable[..., object], message: Message, outcome: Any) -> bool:
         """Run a callback in its turn. If it fails, the pool stops and the message stays open."""

@@ -40,7 +40,8 @@ class Payloads:
         return entry.message, self.errors.get(entry.arrival)
 
     def forget(self, entry: Entry) -> None:
-        del self.in_window[entry.arrival]
+        if self.in_window.pop(entry.arrival, None) is None:
+            self.on_disk.delete(entry.arrival)
         if self.errors:
             self.errors.pop(entry.arrival, None)
         if self.unpicklable:

@@ -16,7 +16,7 @@ from keyshared.pool.batch import Batch
 from keyshared.pool.driver import run_blocking, run_on_this_loop
 from keyshared.pool.iterables import as_source
 from keyshared.pool.keys import Key, key_bytes
-from keyshared.pool.lanes import Lane, State, explain, oldest_lanes
+from keyshared.pool.lanes import Lane, State, explain_key, oldest_lanes
 from keyshared.pool.message import Message
 from keyshared.pool.run import Cure, Run
 from keyshared.pool.settings import MAX_WORKERS, OnFailure, Settings
@@ -203,13 +203,13 @@ class Pool(Generic[Value]):
         """
         with self._running(source) as run:
             run_blocking(run)
-        return run.backlog.stats()
+        return run.stats()
 
     async def run_async(self, source: AnySource[Value]) -> Stats:
         """Like `run`, on the caller's event loop."""
         with self._running(source) as run:
             await run_on_this_loop(run)
-        return run.backlog.stats()
+        return run.stats()
 
     def stop(self, grace: float | None = None) -> None:
         """Start no more calls, and end the run once the running ones have ended.
@@ -233,12 +233,15 @@ class Pool(Generic[Value]):
 
     def stats(self) -> Stats:
         """The figures of the current run, or of the last one."""
-        return Stats() if self._run is None else self._run.backlog.stats()
+        return Stats() if self._run is None else self._run.stats()
 
     def explain(self, key: Key) -> Lane | None:
-        """What has become of a key's unfinished messages, or None if it has none."""
-        lane_id = key_bytes(key)
-        return None if self._run is None else explain(self._run.backlog, lane_id)
+        """What has become of a key's unfinished messages, or None if it has none.
+
+        A key that is in several partitions is described by its oldest lane.
+        """
+        encoded = key_bytes(key)
+        return None if self._run is None else explain_key(self._run.backlog, encoded)
 
     def lanes(self, *, state: State | None = None, limit: int = 100) -> list[Lane]:
         """The keys that have waited longest, oldest first. This looks at every unfinished key."""
@@ -256,8 +259,8 @@ class Pool(Generic[Value]):
         return self._cure("discard", key)
 
     def _cure(self, how: Cure, key: Key) -> bool:
-        lane_id = key_bytes(key)
-        return self._run is not None and self._run.cure(how, lane_id)
+        encoded = key_bytes(key)
+        return self._run is not None and self._run.cure(how, encoded)
 
     @contextlib.contextmanager
     def _running(self, source: AnySource[Value]) -> Iterator[Run]:

@@ -8,10 +8,11 @@ import asyncio
 import math
 import time
 from collections import deque
+from collections.abc import Hashable
 from typing import Literal
 
 from keyshared.dispatch.dispatcher import Dispatcher
-from keyshared.pool.backlog import Backlog
+from keyshared.pool.backlog import Backlog, Stats
 from keyshared.pool.callbacks import Callbacks
 from keyshared.pool.commits import Committer
 from keyshared.pool.control import Control
@@ -20,6 +21,7 @@ from keyshared.pool.errors import HandlerError, describe_failure
 from keyshared.pool.intake import Intake
 from keyshared.pool.launcher import Launcher
 from keyshared.pool.outcomes import Outcomes
+from keyshared.pool.revocations import Revocations
 from keyshared.pool.settings import Settings
 from keyshared.pool.source import Source
 from keyshared.pool.staff import Staff
@@ -38,7 +40,7 @@ class Run:
         self._settings = settings
         self._source = source
         self._workers = workers
-        self._cures: deque[tuple[Cure, bytes]] = deque()
+        self._cures: deque[tuple[Cure, Hashable]] = deque()
         self._over = asyncio.Event()
 
     # From any thread or signal handler
@@ -48,11 +50,15 @@ class Run:
         self.control.wake()
 
     def cure(self, how: Cure, key: bytes) -> bool:
-        if self.control.stopping or self._over.is_set() or not self.backlog.is_held(key):
+        held = list(filter(self.backlog.is_held, self.backlog.lanes_of(key)))
+        if self.control.stopping or self._over.is_set() or not held:
             return False
-        self._cures.append((how, key))
+        self._cures.extend((how, lane_id) for lane_id in held)
         self.control.wake()
         return True
+
+    def stats(self) -> Stats:
+        return self.backlog.stats(self._source.lag())
 
     # Life cycle
 
@@ -65,12 +71,14 @@ class Run:
             self.backlog,
         )
         callbacks = Callbacks()
-        self._outcomes = Outcomes(settings, control, source, backlog, callbacks)
         self._staff = Staff(settings, control, backlog.dispatcher, callbacks, self._settle)
         self._triage = Triage(settings.window, backlog, self._staff)
         self._launcher = Launcher(settings, control, backlog, self._staff)
         self._intake = Intake(settings, control, source, backlog, self._triage)
         self._committer = Committer(settings.before_commit, control, source, backlog, callbacks)
+        revocations = Revocations(control, backlog, self._launcher, self._committer)
+        self._outcomes = Outcomes(settings, control, source, backlog, callbacks, revocations)
+        source.serve(revocations)
         control.loop = asyncio.get_running_loop()
         self._heed()
         await self._over.wait()
@@ -115,9 +123,9 @@ class Run:
 
     def _apply_cures(self) -> None:
         while self._cures:
-            how, key = self._cures.popleft()
-            if self.backlog.is_held(key) and key not in self._outcomes.discarding:
-                (self.backlog.resume if how == "resume" else self._outcomes.discard)(key)
+            how, lane_id = self._cures.popleft()
+            if self.backlog.is_held(lane_id) and lane_id not in self._outcomes.discarding:
+                (self.backlog.resume if how == "resume" else self._outcomes.discard)(lane_id)
 
     async def _settle(self, call: Call) -> None:
         if self.control.closing:  # It outlasted the grace, and stays open.

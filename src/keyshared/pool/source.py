@@ -1,11 +1,22 @@
 """What the pool asks of a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
+from typing import Protocol
 
 from keyshared.pool.message import Message
 
 Commit = Callable[[], Awaitable[None]]
+
+
+class Host(Protocol):
+    """How a source takes partitions back from the pool. It has stopped returning their messages."""
+
+    async def drain(self, partitions: Collection[str], patience: float) -> None:
+        """Forget what waits, give the running calls `patience` seconds, and then commit."""
+
+    def withdraw(self, partitions: Collection[str]) -> None:
+        """Forget it all at once. A running call keeps its key, but its outcome is ignored."""
 
 
 class Source(ABC):
@@ -14,6 +25,9 @@ class Source(ABC):
     Every method runs on the pool's event loop and must not block it. Each run opens the source
     once and, if that succeeded, closes it once. The pool pauses a source by not reading.
     """
+
+    def serve(self, host: Host) -> None:  # noqa: B027
+        """Learn which pool is about to open this source."""
 
     async def open(self) -> None:  # noqa: B027
         """Take what a run needs, or raise if it cannot start."""
@@ -34,6 +48,14 @@ class Source(ABC):
 
         The pool calls `before_commit` between the two steps, and runs one commit at a time.
         """
+        return None
+
+    def has_unsaved_state(self) -> bool:
+        """Whether a commit is due although no message has finished since the last one."""
+        return False
+
+    def lag(self) -> int | None:
+        """How many messages a broker has that were not read yet. Any thread may ask."""
         return None
 
     async def close(self) -> None:  # noqa: B027

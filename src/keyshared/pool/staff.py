@@ -34,6 +34,7 @@ class Staff:
         self._selector = settings.selector
         self._control = control
         self._dispatcher = dispatcher
+        self._settle = settle
         self._loop = asyncio.get_running_loop()
         self._crew: Crew = (
             TaskCrew(settings, control, settle, callbacks)
@@ -80,6 +81,13 @@ class Staff:
         if self._timeout is not None:
             call.timer = self._loop.call_later(self._timeout, self._time_out, call)
         self._crew.assign(call)
+
+    def fail(self, worker: str, entries: list[Entry], error: BaseException) -> None:
+        """Settle messages as failed, without calling the handler."""
+        call = Call(worker, entries, None)
+        call.error = error
+        self._calls.add(call)
+        self._control.spawn(self._settle(call))
 
     def note_end(self, call: Call) -> None:
         """The handler has returned. If that was too late, the outcome becomes a TimeoutError."""

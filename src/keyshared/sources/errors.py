@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 
 class SourceError(ValueError):
-    """A fault of the input, the checkpoint or the dead-letter file, told in one line."""
+    """A fault of the input, its broker, the checkpoint or the dead-letter file, in one line."""
 
     def __init__(self, message: str) -> None:
         # Paths and cells end up in it, and must not break the line or drive the terminal.

@@ -15,7 +15,7 @@ from keyshared.sources.checkpoint import Checkpoint, Fingerprint, State
 from keyshared.sources.chunks import STDIN, Input
 from keyshared.sources.errors import SourceError
 from keyshared.sources.formats import FORMATS, read_messages
-from keyshared.sources.keys import KeySpec
+from keyshared.sources.keys import KeySpec, check_key
 
 # A message, and with a checkpoint the fingerprint of the file up to it.
 _Row = tuple[Message, Fingerprint | None]
@@ -43,10 +43,7 @@ class FileSource(Source):
         format: str | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
-        if not isinstance(key, str) and not callable(key):
-            raise TypeError(f"key must be a field name or a function of the row, not {key!r}")
-        if isinstance(key, str) and not key.strip():
-            raise SourceError("the key's name is empty")
+        check_key(key)
         if format is not None and format not in FORMATS:
             raise SourceError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
         self._path = _as_path(path, "path")

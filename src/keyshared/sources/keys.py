@@ -9,6 +9,8 @@ import unicodedata
 from collections.abc import Callable, Collection
 from typing import Any
 
+from keyshared.sources.errors import SourceError
+
 Key = str | bytes | int | None
 KeySpec = str | Callable[[Any], Key]
 
@@ -20,6 +22,14 @@ _brief.maxstring = 80
 
 class BadKey(Exception):
     """A row has no usable key. Whoever reads the file adds the place."""
+
+
+def check_key(key: KeySpec) -> KeySpec:
+    if not isinstance(key, str) and not callable(key):
+        raise TypeError(f"key must be a field name or a function of the row, not {key!r}")
+    if isinstance(key, str) and not key.strip():
+        raise SourceError("the key's name is empty")
+    return key
 
 
 def similar_names(wanted: str, names: Collection[str]) -> list[str]:
