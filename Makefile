@@ -16,7 +16,7 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 PRINT_DEPENDENCIES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])
 
-.PHONY: run test test-free-threaded test-sanitizers lint bench clean
+.PHONY: run test test-peers test-free-threaded test-sanitizers lint bench clean
 .NOTPARALLEL:
 
 run: $(VENV)/.package $(VENV)/.flights
@@ -24,6 +24,10 @@ run: $(VENV)/.package $(VENV)/.flights
 
 test: lint $(VENV)/.flights
 	$(BIN)/pytest --numprocesses auto --dist loadfile
+
+# The tests on a real Kafka and a real Pulsar, which `test` skips outside CI. Needs Java and Maven.
+test-peers: $(VENV)/.package $(VENV)/.group-test $(VENV)/.group-clients
+	KEYSHARED_PEERS=1 $(BIN)/pytest -m peers
 
 # Needs micromamba. PYTHON_GIL=0 would hide an extension that asks for the GIL.
 test-free-threaded: $(FREE_THREADED)/.copy
@@ -69,7 +73,7 @@ $(FREE_THREADED)/.pip:
 # The old extension goes first, so that a failed build cannot leave it in use.
 $(VENV)/.package: $(VENV)/.pip pyproject.toml setup.py $(C_SOURCES)
 	rm -f $(EXTENSIONS)
-	$(INSTALL) --editable '.[broker]'
+	$(INSTALL) --editable '.[all]'
 	@touch $@
 
 # These builds start from a copy, so they share no object file or extension with the one above.
