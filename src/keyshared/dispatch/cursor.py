@@ -64,6 +64,22 @@ class Cursor:
     def finish_below(self, position: int) -> None:
         self._open.remove_range(0, position)
 
+    def skip_to(self, end: int, *, leaving_open: Iterable[int]) -> None:
+        """Finish every position from the present end up to this one, but for those given."""
+        self._open.update(BitMap64(leaving_open))
+        self._end = end
+
+    def reopen(self, position: int) -> None:
+        """Make a position below the end unfinished."""
+        self._open.add(position)
+
+    def forget_from(self, position: int) -> None:
+        """Treat this position and all later ones as never read."""
+        if position < self._end:
+            self._open.remove_range(position, self._end)
+            self._end = position
+            self._unread = min(self._unread, position)
+
     def extend_to(self, end: int) -> None:
         """Open every position from the present end up to this one, for a log with no gaps."""
         if end > self._end:

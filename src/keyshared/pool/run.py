@@ -42,6 +42,7 @@ class Run:
         self._workers = workers
         self._cures: deque[tuple[Cure, Hashable]] = deque()
         self._over = asyncio.Event()
+        self._last_lag: int | None = None
 
     # From any thread or signal handler
 
@@ -58,7 +59,7 @@ class Run:
         return True
 
     def stats(self) -> Stats:
-        return self.backlog.stats(self._source.lag())
+        return self.backlog.stats(self._last_lag if self.control.closing else self._source.lag())
 
     # Life cycle
 
@@ -91,6 +92,7 @@ class Run:
         calm = self._over.is_set() and not self.backlog.in_flight
         has_cleanup = self._settings.resource is not None or self._settings.processes
         patience = RELEASE_PATIENCE if calm and has_cleanup else CANCEL_PATIENCE
+        self._last_lag = self._source.lag()
         control.stopping = control.closing = True
         self._launcher.halt()
         try:

@@ -2,5 +2,6 @@
 
 from keyshared.sources.errors import SourceError
 from keyshared.sources.file import FileSource
+from keyshared.sources.kafka import KafkaSource
 
-__all__ = ["FileSource", "SourceError"]
+__all__ = ["FileSource", "KafkaSource", "SourceError"]

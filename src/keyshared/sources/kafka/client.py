@@ -1,0 +1,149 @@
+"""Makes the consumer, and sorts what goes wrong with it: what ends the run, and what will pass."""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
+
+from keyshared.pool.control import log
+from keyshared.sources.arguments import without_secrets
+from keyshared.sources.errors import SourceError
+
+CONNECT_PATIENCE = 10.0
+REFUSED_PATIENCE = 3.0  # Once every server has refused.
+WARNING_INTERVAL = 60.0  # Between two warnings of one kind.
+_METADATA_TIMEOUT = 0.5
+
+_LOGIN_FAULTS = {KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED}
+_LASTING_FAULTS = {
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.INCONSISTENT_GROUP_PROTOCOL,
+    KafkaError.INVALID_GROUP_ID,
+    KafkaError.INVALID_SESSION_TIMEOUT,
+    KafkaError.GROUP_MAX_SIZE_REACHED,
+    KafkaError.FENCED_INSTANCE_ID,
+    KafkaError.MSG_SIZE_TOO_LARGE,
+    KafkaError._AUTO_OFFSET_RESET,
+    KafkaError._FATAL,
+    # The client skips the records in question, and that would look like a gap.
+    KafkaError._BAD_COMPRESSION,
+    KafkaError._BAD_MSG,
+    KafkaError._NOT_IMPLEMENTED,
+}
+
+OnCommit = Callable[[KafkaError | None, list[TopicPartition]], None]
+
+
+class _ClientLog:
+    """The client reports every failed connection, so its lines are only for debugging."""
+
+    def log(self, level: int, text: str, *arguments: object) -> None:
+        logging.getLogger("keyshared.kafka").debug(text, *arguments)
+
+
+class Client:
+    """Used by the polling thread alone.
+
+    Attributes:
+        fault: Why no more records can be read.
+    """
+
+    def __init__(self, config: Mapping[str, Any], on_commit: OnCommit) -> None:
+        self._config = config
+        self._servers = config["bootstrap.servers"]
+        self._is_connected = False
+        self._errors: dict[int, KafkaError] = {}  # While it connects: the latest of each kind.
+        self._warned_at: dict[object, float] = {}
+        self.fault: SourceError | None = None
+        ours = {
+            "error_cb": _both(self._on_client_error, config.get("error_cb")),
+            "on_commit": _both(on_commit, config.get("on_commit")),
+        }
+        try:
+            self.consumer = Consumer({"logger": _ClientLog(), **config, **ours})
+        except (KafkaException, TypeError, ValueError) as error:
+            cause = error.args[0].str() if isinstance(error, KafkaException) else str(error)
+            raise self._error(f"Kafka's client refuses its settings: {cause}") from None
+
+    def connect(self, topics: list[str], closing: threading.Event) -> None:
+        """Return once the cluster has answered that the topics are there."""
+        began = time.monotonic()
+        for topic in topics:
+            while not self._finds(topic) and not closing.is_set():
+                self.consumer.poll(0)
+                self._give_up_if_hopeless(time.monotonic() - began)
+            began = time.monotonic()
+        self._is_connected = True
+
+    def report(self, error: KafkaError, subject: str) -> None:
+        """Note an error from a poll or a commit."""
+        if error.fatal() or error.code() in _LASTING_FAULTS:
+            self.fault = self.fault or self._error(f"{subject}: {error.str()}")
+        else:
+            self.warn(error.code(), f"{subject}: {error.str()}")
+
+    def warn(self, kind: object, text: str) -> None:
+        now = time.monotonic()
+        if now - self._warned_at.get(kind, -WARNING_INTERVAL) >= WARNING_INTERVAL:
+            self._warned_at[kind] = now
+            log.warning("%s", self._error(text))
+
+    def _finds(self, topic: str) -> bool:
+        is_pattern = topic.startswith("^")
+        try:
+            found = self.consumer.list_topics(
+                "__consumer_offsets" if is_pattern else topic, timeout=_METADATA_TIMEOUT
+            )
+        except KafkaException:
+            return False
+        error = None if is_pattern else found.topics[topic].error
+        if error is None or error.code() == KafkaError.LEADER_NOT_AVAILABLE:
+            return True
+        if error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
+            raise self._error(f"Kafka at {self._servers} has no topic {topic!r}")
+        raise self._error(f"cannot read the topic {topic!r} at {self._servers}: {error.str()}")
+
+    def _give_up_if_hopeless(self, waited: float) -> None:
+        if self.fault is not None:
+            raise self.fault
+        for code in _LOGIN_FAULTS & self._errors.keys():
+            cause = _cause(self._errors[code])
+            raise self._error(f"Kafka at {self._servers} refused the login: {cause}")
+        all_refused = KafkaError._ALL_BROKERS_DOWN in self._errors
+        if waited > (REFUSED_PATIENCE if all_refused else CONNECT_PATIENCE):
+            self._errors.pop(KafkaError._ALL_BROKERS_DOWN, None)
+            error = self._errors.get(KafkaError._SSL) or next(iter(self._errors.values()), None)
+            cause = f"no answer in {CONNECT_PATIENCE:g} s" if error is None else _cause(error)
+            raise self._error(f"cannot reach Kafka at {self._servers}: {cause}")
+
+    def _on_client_error(self, error: KafkaError) -> None:
+        if error.fatal():
+            self.report(error, "Kafka's client has stopped")
+        elif not self._is_connected:
+            self._errors[error.code()] = error
+        elif error.code() == KafkaError._ALL_BROKERS_DOWN:
+            self.warn(error.code(), f"Kafka at {self._servers} is away; waiting for it")
+        elif error.code() in _LOGIN_FAULTS or error.code() == KafkaError._SSL:
+            self.warn(error.code(), f"Kafka at {self._servers}: {_cause(error)}; trying again")
+
+    def _error(self, text: str) -> SourceError:
+        return SourceError(without_secrets(text, self._config))
+
+
+def _cause(error: KafkaError) -> str:
+    """Without the client's name for the connection, and its timings."""
+    return re.sub(r"^\S+/\w+: | \(after \d+ms in state .*\)$", "", error.str())
+
+
+def _both(ours: Callable[..., None], theirs: Callable[..., object] | None) -> Callable[..., None]:
+    def call_both(*arguments: object) -> None:
+        ours(*arguments)
+        if theirs is not None:
+            theirs(*arguments)
+
+    return call_both

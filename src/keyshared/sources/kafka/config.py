@@ -1,0 +1,63 @@
+"""The client's settings: our defaults, the user's, and the few that the promises depend on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from keyshared.sources.errors import SourceError
+
+_MUST_BE_OFF = ("enable.auto.commit", "auto.commit.enable", "enable.auto.offset.store")
+_DEFAULT_POLL_INTERVAL_MS = 300_000
+
+
+def client_config(servers: str, group: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(config, Mapping) or not all(isinstance(name, str) for name in config):
+        raise TypeError("config must be a mapping from the names of settings to their values")
+    given = {**config, **config.get("default.topic.config", {})}
+    given.pop("default.topic.config", None)
+    for name in _MUST_BE_OFF:
+        if str(given.pop(name, False)).lower() not in ("false", "f", "0"):
+            raise SourceError(
+                f"the setting {name} must stay off: it would count a record as done before its "
+                "handler has run"
+            )
+    if given.get("group.id", group) != group:
+        raise SourceError(f"the setting group.id names another group than {group!r}")
+    for name in ("bootstrap.servers", "metadata.broker.list"):
+        if not _hosts(servers) <= _hosts(listed := str(given.pop(name, servers))):
+            raise SourceError(f"the setting {name} names other servers than {servers}")
+        servers = listed
+
+    defaults: dict[str, Any] = {
+        "client.id": "keyshared",
+        "auto.offset.reset": "earliest",
+        # A partition that is resumed waits out the fetch in progress, and a full queue this long.
+        "fetch.wait.max.ms": 100,
+        "fetch.queue.backoff.ms": 10,
+    }
+    if str(given.get("group.protocol", "classic")).lower() == "classic":
+        defaults["partition.assignment.strategy"] = "cooperative-sticky"
+    return {
+        **defaults,
+        **given,
+        "bootstrap.servers": servers,
+        "group.id": group,
+        "enable.auto.commit": False,
+        "enable.auto.offset.store": False,
+        "enable.partition.eof": True,
+    }
+
+
+def poll_interval(config: Mapping[str, Any]) -> float:
+    """Seconds that a member may go without polling."""
+    try:
+        return int(config.get("max.poll.interval.ms", _DEFAULT_POLL_INTERVAL_MS)) / 1000
+    except (TypeError, ValueError):
+        raise SourceError("the setting max.poll.interval.ms must be a whole number") from None
+
+
+def starts_at_earliest(config: Mapping[str, Any]) -> bool:
+    return str(config["auto.offset.reset"]).lower() in ("earliest", "smallest", "beginning")
+
+
+def _hosts(servers: str) -> set[str]:
+    return {server.strip().rpartition("://")[2] for server in servers.split(",")}

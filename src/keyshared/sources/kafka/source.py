@@ -1,0 +1,105 @@
+"""The public face of the Kafka source."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from keyshared._checks import check_number
+from keyshared.pool.message import Message
+from keyshared.pool.source import Commit, Host, Source
+from keyshared.sources.arguments import check_name, check_topics, missing_extra
+from keyshared.sources.decoding import Decode, Decoder
+from keyshared.sources.errors import SourceError
+from keyshared.sources.kafka.assignment import Assignment
+from keyshared.sources.kafka.config import client_config, poll_interval
+from keyshared.sources.kafka.progress import Keying
+from keyshared.sources.keys import KeySpec
+
+if TYPE_CHECKING:
+    from keyshared.sources.kafka.poller import Poller
+
+
+class KafkaSource(Source):
+    """The records of Kafka topics, shared by partition among the members of a group.
+
+    A run goes on until `Pool.stop`. A fault that waiting cannot cure is raised by the run as
+    `SourceError`. A message's `raw` is the client's own record.
+
+    Args:
+        servers: "host:port", or several with commas between them.
+        topics: Their names. One that begins with "^" is a pattern.
+        group: The consumer group, which holds the commits.
+        key: A field of the value (dotted for nested JSON), or a function of the value. The default
+            is the record's own key, as bytes.
+        decode: Makes the value from its bytes. The default keeps the bytes, or reads JSON if `key`
+            is a field. A record that `decode` or `key` cannot read follows `on_failure`.
+        config: More settings for confluent-kafka's `Consumer`.
+        revoke_timeout: Seconds that a rebalance waits for the running calls of a partition that
+            goes to another member; at most half of `max.poll.interval.ms`.
+    """
+
+    def __init__(
+        self,
+        servers: str,
+        topics: str | Iterable[str],
+        *,
+        group: str,
+        key: KeySpec | None = None,
+        decode: Decode | None = None,
+        config: Mapping[str, Any] | None = None,
+        revoke_timeout: float = 30.0,
+    ) -> None:
+        if importlib.util.find_spec("confluent_kafka") is None:
+            raise missing_extra("KafkaSource", "kafka")
+        check_number("revoke_timeout", revoke_timeout)
+        self._topics = check_topics(topics)
+        self._config = client_config(
+            check_name("servers", servers),
+            check_name("group", group),
+            {} if config is None else config,
+        )
+        self._decoder = Decoder(key, decode)
+        self._keying = Keying.of(key)
+        self._revoke_timeout = min(revoke_timeout, poll_interval(self._config) / 2)
+        self._poller: Poller | None = None
+
+    def serve(self, host: Host) -> None:
+        self._host = host
+
+    async def open(self) -> None:
+        from keyshared.sources.kafka.poller import Poller
+
+        if self._poller is not None:
+            raise SourceError("this source is being read by another run; give each its own")
+        assignment = Assignment(self._host, self._decoder, self._keying)
+        self._assignment = assignment
+        self._poller = Poller(self._config, self._topics, assignment, self._revoke_timeout)
+        try:
+            await self._poller.start()
+            if assignment.fault is not None:
+                raise assignment.fault
+        except BaseException:
+            self._poller = None
+            raise
+
+    async def read(self, limit: int) -> list[Message]:
+        return await self._assignment.read(limit)
+
+    def finish(self, message: Message) -> None:
+        self._assignment.finish(message)
+
+    def prepare_commit(self) -> Commit:
+        return self._assignment.prepare_commit()
+
+    def has_unsaved_state(self) -> bool:
+        return self._poller is not None and self._assignment.has_changed()
+
+    def lag(self) -> int | None:
+        return None if self._poller is None else self._assignment.lag()
+
+    async def close(self) -> None:
+        poller, self._poller = self._poller, None
+        if poller is not None:
+            await poller.close()
