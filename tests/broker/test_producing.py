@@ -222,11 +222,19 @@ def test_typed_producers_and_consumers_work(topic, schema, value):
     assert consumer.raw.receive(WAIT).value() == value
 
 
+def test_the_last_message_id_is_that_of_the_newest_message(topic):
+    consumer = topic.subscribe()
+    assert consumer.raw.get_last_message_id().entry_id() == -1
+    for keys, options in ((["k"], {}), (["k"] * 3, BATCHING)):
+        numbers = topic.publish(keys, topic.producer(**options))
+        assert position(consumer.raw.get_last_message_id()) == topic.receipts[numbers[-1]]
+    topic.finish(consumer)
+
+
 UNSUPPORTED = {
     "reader": lambda topic: topic.client.create_reader(topic.name, pulsar.MessageId.earliest),
     "seek to an id": lambda topic: topic.subscribe().raw.seek(pulsar.MessageId.earliest),
     "seek to a time": lambda topic: topic.subscribe().raw.seek(0),
-    "last message id": lambda topic: topic.subscribe().raw.get_last_message_id(),
     "pattern": lambda topic: topic.client.subscribe(
         re.compile("persistent://public/default/topic-.*"), "work"
     ),

@@ -119,7 +119,6 @@ def test_commands_for_an_unknown_consumer_or_producer_do_no_harm(client):
     ("kind", "fields"),
     [
         (Type.SEEK, {"consumer_id": 0}),
-        (Type.GET_LAST_MESSAGE_ID, {"consumer_id": 0}),
         (Type.GET_TOPICS_OF_NAMESPACE, {}),
         (Type.WATCH_TOPIC_LIST, {}),
         (Type.SUBSCRIBE, {"topic": "t", "subscription": "r", "consumer_id": 1, "durable": False}),

@@ -272,6 +272,22 @@ class Connection(Link):
         subscription.delivery.redeliver(consumer, positions if ids else None)
         subscription.pump_soon()
 
+    def _on_get_last_message_id(self, request: Wire) -> None:
+        if (consumer := self._consumers.get(request.consumer_id)) is None:
+            raise _no_consumer()
+        topic, cursor = consumer.subscription.topic, consumer.subscription.cursor
+        position = topic.end - 1
+        last = {"ledgerId": topic.id if topic.end else -1, "entryId": position}
+        headers = topic.context.database.headers(topic.id, [position]) if topic.end else {}
+        if position in headers and headers[position].messages > 1:
+            last["batch_index"] = headers[position].messages - 1
+        self._reply(
+            Type.GET_LAST_MESSAGE_ID_RESPONSE,
+            request_id=request.request_id,
+            last_message_id=last,
+            consumer_mark_delete_position={"ledgerId": topic.id, "entryId": cursor.mark - 1},
+        )
+
     def _on_unsubscribe(self, request: Wire) -> None:
         if (consumer := self._consumers.get(request.consumer_id)) is None:
             raise _no_consumer()

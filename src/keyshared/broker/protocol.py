@@ -46,6 +46,7 @@ class Type(IntEnum):
     CONSUMER_STATS_RESPONSE = 26
     SEEK = 28
     GET_LAST_MESSAGE_ID = 29
+    GET_LAST_MESSAGE_ID_RESPONSE = 30
     ACTIVE_CONSUMER_CHANGE = 31
     GET_TOPICS_OF_NAMESPACE = 32
     GET_SCHEMA = 34
@@ -101,7 +102,7 @@ class Violation(Exception):
 
 
 _STRUCTURES = {
-    "Id": "1 ledgerId i64, 2 entryId i64, 5 ack_set i64[]",
+    "Id": "1 ledgerId i64, 2 entryId i64, 4 batch_index i32=-1, 5 ack_set i64[]",
     "Flags": "5 supports_get_partitioned_metadata_without_auto_creation bool",
     "Span": "1 start i32, 2 end i32",
     "KeyShared": "1 keySharedMode i32, 3 hashRanges Span[], 4 allowOutOfOrderDelivery bool",
@@ -155,6 +156,8 @@ _BODIES = {
     Type.CONSUMER_STATS_RESPONSE: "1 request_id u64, 2 error_code i32, 3 error_message str",
     Type.SEEK: "1 consumer_id u64, 2 request_id u64",
     Type.GET_LAST_MESSAGE_ID: "1 consumer_id u64, 2 request_id u64",
+    Type.GET_LAST_MESSAGE_ID_RESPONSE: """1 last_message_id Id, 2 request_id u64,
+        3 consumer_mark_delete_position Id""",
     Type.ACTIVE_CONSUMER_CHANGE: "1 consumer_id u64, 2 is_active bool",
     Type.GET_SCHEMA_RESPONSE: "1 request_id u64, 2 error_code i32, 3 error_message str",
     Type.ACK_RESPONSE: "1 consumer_id u64, 4 error i32, 5 message str, 6 request_id u64",
