@@ -56,7 +56,7 @@ class Committer:
     async def _commit_regularly(self) -> None:
         while not self._control.closing:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(COMMIT_INTERVAL):
+                async with asyncio.timeout(self._source.commit_interval or COMMIT_INTERVAL):
                     await self._hurried.wait()
             if self._control.closing:
                 return

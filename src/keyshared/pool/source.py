@@ -24,7 +24,12 @@ class Source(ABC):
 
     Every method runs on the pool's event loop and must not block it. Each run opens the source
     once and, if that succeeded, closes it once. The pool pauses a source by not reading.
+
+    Attributes:
+        commit_interval: Seconds between commits, for a source that cannot wait the usual one.
     """
+
+    commit_interval: float | None = None
 
     def serve(self, host: Host) -> None:  # noqa: B027
         """Learn which pool is about to open this source."""

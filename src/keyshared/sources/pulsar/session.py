@@ -1,0 +1,149 @@
+"""Owns the client, on a thread: every call that waits for the broker is made here."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import pulsar  # type: ignore[import-untyped]
+
+from keyshared.pool.control import log
+from keyshared.sources.errors import SourceError
+from keyshared.sources.pulsar.receiver import Listener, Receiver
+
+PARTITIONS_MAX = 1_000  # Each has a thread.
+DIAL_PATIENCE = 5.0
+SURVEY_INTERVAL = 1.0
+DISCOVERY_INTERVAL = 60.0
+
+_NO_ANSWER = (
+    "no usable answer; check that it is a Pulsar broker, and its TLS settings and advertised "
+    "address (log_file in client_options gives the client's log)"
+)
+_CAUSES = {
+    "AuthenticationError": "the login was refused",
+    "AuthorizationError": "this login is not authorized for it",
+    "ConnectError": _NO_ANSWER,
+    "ConsumerAssignError": "its sticky ranges are invalid, or overlap another consumer's",
+    "ConsumerBusy": "the subscription has consumers of another type or Key_Shared policy",
+    "InvalidTopicName": "that is not a valid topic name",
+    "Timeout": _NO_ANSWER,
+    "TopicNotFound": "the topic does not exist",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    url: str
+    addresses: list[tuple[str, int]]
+    topics: list[str]
+    subscription: str
+    client_options: dict[str, Any] = field(repr=False)
+    consumer_options: dict[str, Any] = field(repr=False)
+
+
+class Session:
+    def __init__(self, settings: Settings, listener: Listener) -> None:
+        self._settings = settings
+        self._listener = listener
+        self._receivers: dict[str, Receiver] = {}
+        self._stopping = threading.Event()
+        self.opened: Future[None] = Future()
+        self.closed: Future[None] = Future()
+        for future in (self.opened, self.closed):
+            future.set_running_or_notify_cancel()  # Whoever waits cannot cancel it.
+        threading.Thread(target=self._run, name="keyshared-pulsar", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def _run(self) -> None:
+        try:
+            self._dial()
+            with self._naming_errors("connect to Pulsar"):
+                client = pulsar.Client(self._settings.url, **self._settings.client_options)
+            try:
+                self._subscribe(client)
+                self.opened.set_result(None)
+                self._keep_watch(client)
+            finally:
+                self._close(client)
+        except Exception as error:
+            if self.opened.done():
+                self._listener.failed(error)
+            else:
+                self.opened.set_exception(error)
+        finally:
+            self.closed.set_result(None)
+
+    def _dial(self) -> None:
+        """The client would retry until its timeout, and then not say why."""
+        cause = ""
+        for address in self._settings.addresses:
+            try:
+                return socket.create_connection(address, DIAL_PATIENCE).close()
+            except (OSError, UnicodeError) as error:
+                cause = getattr(error, "strerror", None) or str(error)
+        raise SourceError(f"cannot connect to Pulsar at {self._settings.url}: {cause}")
+
+    def _subscribe(self, client: Any) -> None:
+        """To each partition that has no consumer yet."""
+        settings, partitions = self._settings, dict[str, None]()
+        for topic in settings.topics:
+            with self._naming_errors(f"subscribe to {topic!r}"):
+                partitions |= dict.fromkeys(client.get_topic_partitions(topic))
+        if len(partitions) > PARTITIONS_MAX:
+            raise SourceError(
+                f"the topics have {len(partitions):,} partitions, "
+                f"and one source can read at most {PARTITIONS_MAX:,}"
+            )
+        options = settings.consumer_options.copy()
+        share = options["max_total_receiver_queue_size_across_partitions"] // len(partitions)
+        options["receiver_queue_size"] = max(1, min(options["receiver_queue_size"], share))
+        for partition in partitions:
+            if partition not in self._receivers and not self._stopping.is_set():
+                with self._naming_errors(f"subscribe to {partition!r}"):
+                    consumer = client.subscribe(partition, settings.subscription, **options)
+                receiver = Receiver(partition, consumer, self._listener)
+                self._listener.subscribed(receiver)
+                receiver.thread.start()
+                self._receivers[partition] = receiver
+
+    def _keep_watch(self, client: Any) -> None:
+        discovered_at = time.monotonic()
+        while True:
+            receivers = self._receivers.values()
+            for receiver in receivers:
+                if receiver.consumer.is_connected() and not self._stopping.is_set():
+                    receiver.survey()
+            if self._stopping.wait(SURVEY_INTERVAL):
+                return
+            is_due = time.monotonic() - discovered_at >= DISCOVERY_INTERVAL
+            if is_due and all(receiver.consumer.is_connected() for receiver in receivers):
+                discovered_at = time.monotonic()
+                try:
+                    self._subscribe(client)
+                except SourceError as error:
+                    log.warning("while looking for new partitions: %s", error)
+
+    def _close(self, client: Any) -> None:
+        for receiver in self._receivers.values():
+            receiver.stop()
+        for receiver in self._receivers.values():
+            receiver.thread.join()
+        try:
+            client.close()  # Each consumer sends the acks that it holds, and only then leaves.
+        except pulsar.PulsarException as error:
+            log.warning("Pulsar did not confirm the last acks, so messages may repeat: %s", error)
+
+    @contextlib.contextmanager
+    def _naming_errors(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (pulsar.PulsarException, ValueError) as error:
+            cause = _CAUSES.get(type(error).__name__, error)
+            raise SourceError(f"cannot {action} at {self._settings.url}: {cause}") from None
