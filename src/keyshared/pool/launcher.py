@@ -72,9 +72,12 @@ class Launcher:
                 self._alarm.set(at)
 
     def halt(self) -> None:
+        """Undo the batches that are still filling."""
         self._alarm.cancel()
         while self._drafts:
-            self._backlog.put_back(self._drafts.popitem()[0].entries)
+            draft, _ = self._drafts.popitem()
+            self._backlog.put_back(draft.entries)
+            self._staff.free(draft.worker)
 
     def _take_one(self, now: float) -> tuple[str, Entry] | None:
         """Retries are the oldest messages, so they must take turns with the rest."""

@@ -106,14 +106,18 @@ class Staff:
 
     def release(self, call: Call) -> None:
         """Free the worker of a call that has been settled."""
+        if not call.timed_out:
+            return self.free(call.worker)
         if call.replaced:
             self._overdue -= 1
-        elif call.timed_out:
-            self._hire(call.worker)
         else:
-            self._dispatcher.grant(call.worker, 1)
-        if call.worker in self._retiring:
-            self._dismiss_if_idle(call.worker)
+            self._hire(call.worker)
+        return self._dismiss_if_idle(call.worker)
+
+    def free(self, worker: str) -> None:
+        self._dispatcher.grant(worker, 1)
+        if self._retiring:
+            self._dismiss_if_idle(worker)
 
     def stuck_calls(self) -> list[Call]:
         typical = self._typical_seconds
@@ -152,7 +156,7 @@ class Staff:
             self._overdue += 1
 
     def _dismiss_if_idle(self, worker: str) -> None:
-        if not self._dispatcher.in_flight_at(worker):
+        if worker in self._retiring and not self._dispatcher.in_flight_at(worker):
             self._retiring.remove(worker)
             self._hiring.pop(worker, None)
             self._dispatcher.leave(worker)

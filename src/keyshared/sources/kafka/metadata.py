@@ -72,7 +72,9 @@ def _encode_whole(saved: Saved) -> str:
     steps = list(map(sub, listed, [mark, *listed]))
     lanes = {key_hash: first - mark for key_hash, first in saved.lanes.items()}
     packed = msgspec.msgpack.encode(_Version1(mark, saved.end - mark, steps, lanes, saved.keyed_by))
-    return TAG + base64.b64encode(zlib.compress(packed)).decode()
+    without_repeats = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)  # Better on random steps.
+    forms = zlib.compress(packed), without_repeats.compress(packed) + without_repeats.flush()
+    return TAG + base64.b64encode(min(forms, key=len)).decode()
 
 
 def decode(text: str, committed: int) -> Saved:
