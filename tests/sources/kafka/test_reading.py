@@ -1,0 +1,156 @@
+"""What a handler is given, and how much is read."""
+
+import json
+import os
+
+import pytest
+
+from keyshared import HandlerError
+from keyshared.sources import KafkaSource
+from tests.pool.support import PATIENCE, pause
+from tests.sources.kafka import handlers
+from tests.sources.kafka.support import HOLD, Recorder, by_key, consume, counting, member, rest_of
+
+ONE_IS_BROKEN = [(b"a", b"1"), (b"a", b"{broken"), (b"a", b"3"), (b"b", b"4")]
+
+
+def test_keys_run_side_by_side_and_each_in_order(topic):
+    pairs, recorder = counting(keys=40, each=25), Recorder()
+    topic.publish(pairs)
+
+    async def handle(message):
+        with recorder.call(message):
+            await pause()
+
+    with member(topic.source(), handle) as run:
+        run.wait_for(finished=1000)
+    assert recorder.saw_in_order(pairs)
+    assert recorder.most_at_once > topic.partitions
+
+
+def test_a_message_has_its_place_and_the_clients_own_record(topic):
+    topic.publish([(b"\xff\0", b"\0\xfe"), (None, b""), (b"gone", None)], partition=2)
+    done = sorted(consume(topic.source(), 3).done, key=lambda message: message.position)
+    assert [(m.key, m.value, m.position) for m in done] == [
+        (b"\xff\0", b"\0\xfe", 0),
+        (None, b"", 1),
+        (b"gone", None, 2),
+    ]
+    assert {message.partition for message in done} == {f"{topic.name}-2"}
+    assert [message.raw.offset() for message in done] == [0, 1, 2]
+
+
+def test_records_without_a_key_do_not_wait_for_each_other(topic):
+    topic.publish([(None, b"")] * 5, partition=0)
+    with member(topic.source(), Recorder(gated=[None]).handle) as run:
+        run.wait_for(in_flight=5)
+
+
+def test_one_key_in_two_topics_or_partitions_is_two_lanes(make_topic):
+    orders, refunds = make_topic(), make_topic()
+    refunds.group = orders.group
+    for topic, partition in [(orders, 0), (orders, 1), (refunds, 0)]:
+        topic.publish([(b"a", b"1"), (b"a", b"2")], partition)
+    names, recorder = [orders.name, refunds.name], Recorder(gated=[b"a"])
+    source = KafkaSource(orders.address, names, group=orders.group, config=orders.config)
+    with member(source, recorder.handle) as run:
+        run.wait_for(in_flight=3, waiting=3)
+        recorder.gate.set()
+        run.wait_for(finished=6)
+        run.stop()
+    assert recorder.partitions == {f"{orders.name}-0", f"{orders.name}-1", f"{refunds.name}-0"}
+    assert (orders.committed_in_all(), refunds.committed_in_all()) == (4, 2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"key": "customer.id"},
+        {"key": "customer.id", "decode": json.loads},
+        {"key": lambda order: order["customer"]["id"], "decode": json.loads},
+    ],
+    ids=["field", "field-and-decode", "function-and-decode"],
+)
+def test_the_key_may_come_from_the_value_and_a_tombstone_keeps_its_own(mock_topic, options):
+    topic = mock_topic()
+    orders = [{"customer": {"id": f"c{n % 2}"}, "n": n} for n in range(6)]
+    topic.publish([(b"other", json.dumps(order).encode()) for order in orders] + [(b"c9", None)], 0)
+    seen = consume(topic.source(**options), 7).values
+    assert seen == {"c0": orders[::2], "c1": orders[1::2], b"c9": [None]}
+
+
+def test_an_unreadable_record_stops_the_run_and_stays_open(topic):
+    topic.publish(ONE_IS_BROKEN, partition=0)
+    recorder = Recorder()
+    with (
+        member(topic.source(decode=json.loads), recorder.handle) as run,
+        pytest.raises(HandlerError, match=f"position 1 of {topic.name}-0.*JSONDecodeError"),
+    ):
+        run.outcome.result(PATIENCE)
+    assert recorder.values[b"a"] == [1]
+    assert topic.committed() == 1
+
+
+def test_an_unreadable_record_holds_its_key_for_a_run_that_can_read_it(topic):
+    topic.publish(ONE_IS_BROKEN, partition=0)
+    with member(topic.source(decode=json.loads), Recorder().handle, on_failure="hold") as run:
+        run.wait_for(finished=2, held=2, held_keys=(b"a",))
+        run.stop()
+    assert rest_of(topic) == {b"a": [b"{broken", b"3"]}
+
+
+def test_unreadable_records_are_dead_lettered_as_they_came(topic):
+    records = [b'{"id": 1}', b"{broken", b"{}", b'{"id": [1]}', b"\xff", b'{"id": 1}']
+    topic.publish([(b"a", record) for record in records], partition=0)
+    dead = []
+    options = {"on_failure": "skip", "dead_letter": lambda message, _: dead.append(message.value)}
+    with member(topic.source(key="id"), Recorder().handle, **options) as run:
+        run.wait_for(finished=2, skipped=4, retries=0)
+        run.stop()
+    assert dead == records[1:-1]
+    assert topic.committed() == 6
+
+
+def test_worker_processes_are_given_the_records(topic):
+    pairs, results = counting(keys=5, each=10), []
+    topic.publish(pairs, partition=1)
+    options = {"processes": True, "workers": 2, "on_result": lambda _, seen: results.append(seen)}
+    with member(topic.source(), handlers.describe, **options) as run:
+        run.wait_for(finished=50)
+        run.stop()
+    pids, keys, values, partitions = zip(*results, strict=True)
+    assert os.getpid() not in pids
+    assert by_key(zip(keys, values, strict=True)) == by_key(pairs)
+    assert set(partitions) == {f"{topic.name}-1"}
+    assert topic.committed(1) == 50
+
+
+def test_the_records_of_a_held_key_wait_on_disk_and_come_back_in_order(topic):
+    pairs, recorder = counting(keys=2, each=500), Recorder(failing=[b"key-0"])
+    topic.publish(pairs, partition=0)
+    with member(topic.source(), recorder.handle, window=50, **HOLD) as run:
+        run.wait_for(finished=500, held=500)
+        assert run.pool.stats().spilled >= 400
+        recorder.failing.clear()
+        assert run.pool.resume(b"key-0")
+        run.wait_for(finished=1000)
+        run.stop()
+    assert recorder.saw_in_order(pairs)
+    assert topic.committed() == 1000
+
+
+def test_a_full_pool_pauses_its_partitions_and_tells_its_lag(topic, small_buffer):
+    pairs = counting(keys=4, each=5000)
+    recorder = Recorder(gated=by_key(pairs))
+    topic.publish(pairs)
+    reports = []
+    source = topic.source({"statistics.interval.ms": 50, "stats_cb": reports.append})
+    with member(source, recorder.handle, workers=1, window=100) as run:
+        run.wait_for(in_flight=1, waiting=99, lag=19_900)
+        reports.clear()
+        run.wait_until(lambda _: len(reports) > 2)  # Only a poll brings one.
+        partitions = json.loads(reports[-1])["topics"][topic.name]["partitions"].values()
+        assert 100 <= sum(max(each["app_offset"], 0) for each in partitions) < 10_000
+        recorder.gate.set()
+        run.wait_for(finished=20_000, lag=0)
+    assert recorder.saw_in_order(pairs)

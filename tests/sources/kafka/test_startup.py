@@ -1,0 +1,141 @@
+"""Settings that are refused, and brokers that cannot be used."""
+
+import logging
+import socket
+import time
+import traceback
+
+import pytest
+
+from keyshared import Pool
+from keyshared.sources import KafkaSource, SourceError
+from tests.peers.jvm import free_ports
+from tests.pool.support import PATIENCE, running
+from tests.sources.kafka.support import Recorder, consume, counting
+
+SECONDS = 15
+
+
+@pytest.fixture
+def closed_address():
+    return f"127.0.0.1:{free_ports(1)[0]}"
+
+
+@pytest.fixture
+def refusal(caplog, capfd):
+    """Runs a source that must fail within seconds, and must not give away a password."""
+    caplog.set_level(logging.DEBUG)
+
+    def refuse(address, topics, config=()):
+        config, began = dict(config), time.monotonic()
+        with pytest.raises(SourceError) as caught:  # noqa: PT012
+            source = KafkaSource(address, topics, group="billing", config=config)
+            with running(Pool(Recorder().handle), source) as outcome:
+                outcome.result(PATIENCE)
+        assert time.monotonic() - began < SECONDS
+        shown = [*traceback.format_exception(caught.value), caplog.text, *capfd.readouterr()]
+        if password := config.get("sasl.password"):
+            assert password not in "".join(shown)
+        return str(caught.value)
+
+    return refuse
+
+
+def login(kafka, password):
+    return {
+        "security.protocol": "SASL_PLAINTEXT",
+        "sasl.mechanism": "PLAIN",
+        "sasl.username": kafka.username,
+        "sasl.password": password,
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("enable.auto.commit", True),
+        ("enable.auto.commit", "true"),
+        ("enable.auto.offset.store", True),
+        ("group.id", "another"),
+        ("no.such.setting", 1),
+        ("session.timeout.ms", "soon"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(refusal, closed_address, name, value):
+    assert name in refusal(closed_address, ["orders"], {name: value})
+
+
+def test_a_setting_that_agrees_with_the_source_is_accepted(mock_topic):
+    topic = mock_topic()
+    topic.publish([(b"a", b"1")])
+    assert consume(topic.source({"enable.auto.commit": "false"}), 1).values == {b"a": [b"1"]}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ({"topics": []}, "topics"),
+        ({"topics": [7]}, "topic"),
+        ({"group": ""}, "group"),
+        ({"group": None}, "group"),
+        ({"key": 7}, "key"),
+        ({"decode": "json"}, "decode"),
+        ({"config": ["a=b"]}, "config"),
+        ({"revoke_timeout": -1}, "revoke_timeout"),
+    ],
+)
+def test_a_bad_argument_is_refused_by_name(closed_address, arguments, named):
+    options = {"topics": ["orders"], "group": "billing"} | arguments
+    with pytest.raises((TypeError, ValueError), match=named):
+        KafkaSource(closed_address, options.pop("topics"), **options)
+
+
+def test_a_closed_port_is_named(refusal, closed_address):
+    assert closed_address in refusal(closed_address, ["orders"])
+
+
+def test_a_stop_does_not_wait_for_a_broker_that_never_answers():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(PATIENCE)
+        source = KafkaSource(f"127.0.0.1:{silent.getsockname()[1]}", ["orders"], group="billing")
+        pool = Pool(Recorder().handle)
+        with running(pool, source) as outcome, silent.accept()[0]:
+            pool.stop()
+            assert outcome.result(PATIENCE).finished == 0
+
+
+@pytest.mark.parametrize("listener", ["sasl", "tls"])
+def test_security_settings_pass_through(kafka, real_topic, listener):
+    topic = real_topic()
+    topic.publish(pairs := counting(keys=3, each=3))
+    address, config = {
+        "sasl": (kafka.sasl_address, login(kafka, kafka.password)),
+        "tls": (kafka.tls_address, {"security.protocol": "SSL", "ssl.ca.location": kafka.ca_file}),
+    }[listener]
+    source = KafkaSource(address, [topic.name], group=topic.group, config=config)
+    assert kafka.password not in repr(source)
+    assert consume(source, 9).saw_in_order(pairs)
+    assert topic.committed() == 9
+
+
+def test_a_wrong_password_is_named_and_not_shown(kafka, refusal):
+    error = refusal(kafka.sasl_address, [kafka.create_topic()], login(kafka, "wrong-horse"))
+    assert "authentication" in error.lower()
+
+
+def test_a_certificate_that_is_not_trusted_is_named(kafka, refusal):
+    error = refusal(kafka.tls_address, [kafka.create_topic()], {"security.protocol": "SSL"})
+    assert "certificate" in error
+
+
+@pytest.mark.parametrize("listener", ["sasl_address", "tls_address"])
+def test_a_listener_that_wants_more_than_plain_text_is_named(kafka, refusal, listener):
+    address = getattr(kafka, listener)
+    assert address in refusal(address, [kafka.create_topic()])
+
+
+def test_a_missing_topic_is_named(kafka, refusal):
+    present = kafka.create_topic()
+    error = refusal(kafka.sasl_address, [present, "ordres"], login(kafka, kafka.password))
+    assert "ordres" in error
+    assert present not in error
