@@ -21,7 +21,11 @@ _DEFAULT_PORTS = {"pulsar": 6650, "pulsar+ssl": 6651, "http": 80, "https": 443}
 _ADDRESS = re.compile(r"(?:\[([\da-fA-F:.]+)\]|([\w.-]+))(?::(\d{1,5}))?", re.ASCII)
 _INT_MAX = 2**31 - 1
 
-_CLIENT_DEFAULTS: dict[str, Any] = {"operation_timeout_seconds": 10, "tls_validate_hostname": True}
+_CLIENT_DEFAULTS: dict[str, Any] = {
+    "connection_timeout_ms": 5_000,
+    "operation_timeout_seconds": 10,
+    "tls_validate_hostname": True,
+}
 _CONSUMER_DEFAULTS = {
     "initial_position": pulsar.InitialPosition.Earliest,
     "max_pending_chunked_message": 100,

@@ -1,0 +1,69 @@
+"""Connections that break in the middle of a run."""
+
+import logging
+import shutil
+import threading
+
+import pytest
+
+from tests.broker.server import running_broker, wait_until
+from tests.sources.pulsar.support import BATCHING, Topic, counting, running, until
+
+
+@pytest.fixture
+def own_topic(tmp_path):
+    with running_broker(tmp_path) as broker, Topic(broker) as topic:
+        yield topic
+
+
+def warnings_in(caplog):
+    return [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
+
+
+def test_a_restart_is_waited_for_and_repeats_nothing_though_it_loses_acks(own_topic, caplog):
+    broker, go_on = own_topic.broker, threading.Event()
+
+    async def handle(message):
+        if message.key == b"k0" and message.value == b"50":
+            await until(go_on.is_set)
+
+    own_topic.publish(*[counting(5, n, n + 20) for n in range(0, 100, 20)], **BATCHING)
+    broker.stop()
+    before_any_ack = shutil.copytree(broker.data, broker.data.with_name("backup"))
+    broker.start()
+    with running(own_topic.source(), handle) as run:
+        run.wait_for(450)
+        broker.kill()
+        wait_until(lambda: not run.pool.stats().waiting)
+        assert run.pool.stats().lag is None
+        go_on.set()
+        run.wait_for(451)
+        broker.data = before_any_ack
+        broker.start()
+        own_topic.publish(counting(5, 100, 101))
+        run.wait_for(505)
+    assert list(run.by_key().values()) == [list(range(101))] * 5
+    assert warnings_in(caplog) == [f"lost the connection to Pulsar at {broker.url}; waiting for it"]
+    assert own_topic.unacked() == []
+
+
+def test_a_stop_does_not_wait_for_a_broker_that_is_gone(own_topic):
+    own_topic.publish([("k", b"0")])
+    with running(own_topic.source()) as run:
+        run.wait_for(1)
+        own_topic.broker.kill()
+        wait_until(lambda: run.pool.stats().lag is None)
+    assert run.stats.finished == 1
+    wait_until(lambda: all(each.name != "keyshared-pulsar" for each in threading.enumerate()))
+
+
+def test_topics_that_move_again_and_again_repeat_nothing(real_pulsar):
+    """A cluster unloads a topic whenever it balances its load."""
+    with Topic(real_pulsar, real_pulsar.create_topic(partitions=2)) as topic:
+        topic.publish(*[counting(20, n, n + 10) for n in range(0, 1000, 10)], **BATCHING)
+        with running(topic.source(), workers=4, rate=2500, window=1000) as run:
+            for count in range(2000, 20_000, 4000):
+                run.wait_for(count)
+                real_pulsar.admin("PUT", f"persistent/public/default/{topic.name}/unload")
+            run.wait_for(20_000)
+    assert list(run.by_key().values()) == [list(range(1000))] * 20

@@ -1,0 +1,123 @@
+"""The order of acks, and repeats, with no broker. Entry 7 has the positions 70, 71 and so on."""
+
+import random
+
+import pytest
+
+from keyshared import Message
+from keyshared.sources.pulsar.tracker import Tracker
+
+
+def deliver(tracker, entry, keys, *, is_whole=True):
+    messages = [Message(key, None, entry * 10 + index) for index, key in enumerate(keys)]
+    ids = [entry] if is_whole else [message.position for message in messages]
+    return [message.position for message in tracker.add(entry, ids, messages, is_whole=is_whole)]
+
+
+def finish(tracker, *positions):
+    for position in positions:
+        tracker.finish(position)
+    return tracker.take_acks()
+
+
+def test_an_entry_waits_for_earlier_ones_that_share_a_key_and_for_no_others():
+    tracker = Tracker()
+    for entry, keys in enumerate(["ab", "bc", "c", "d"], 1):
+        deliver(tracker, entry, keys)
+    assert finish(tracker, 11, 20, 21, 30, 40) == [4]
+    assert finish(tracker, 10) == [1, 2, 3]
+    assert tracker.is_empty
+
+
+def test_keys_count_in_their_one_form_and_keyless_messages_share_none():
+    tracker = Tracker()
+    for entry, keys in enumerate([[17, None, "x"], [b"17"], [None]], 1):
+        deliver(tracker, entry, keys)
+    assert finish(tracker, 10, 20, 30) == [3]
+
+
+def test_a_redelivery_is_dropped_and_a_lost_ack_is_made_again():
+    tracker = Tracker()
+    deliver(tracker, 1, "a")
+    deliver(tracker, 2, "a")
+    assert finish(tracker, 10) == [1]
+    assert deliver(tracker, 1, "a") == deliver(tracker, 2, "a") == []
+    assert tracker.take_acks() == [1]
+    assert finish(tracker, 20) == [2]
+
+
+def test_a_batch_that_was_cut_is_acked_whole_only_once_all_of_it_has_come_and_finished():
+    tracker = Tracker()
+    assert deliver(tracker, 1, [None, None], is_whole=False) == [10, 11]
+    assert deliver(tracker, 1, [None, None, None]) == [12]
+    assert finish(tracker, 12, 10) == []
+    assert finish(tracker, 11) == [10, 11, 1]
+
+
+def test_after_a_lost_connection_only_what_is_unfinished_comes_again():
+    tracker = Tracker()
+    deliver(tracker, 1, "ab")
+    deliver(tracker, 2, "b")
+    finish(tracker, 11, 20)
+    tracker.start_over()
+    assert deliver(tracker, 1, "ab") == [10]
+    assert deliver(tracker, 2, "b") == []
+    assert tracker.take_acks() == []
+    assert finish(tracker, 10) == [1, 2]
+
+
+def test_once_another_consumer_has_repeated_a_message_the_later_ones_repeat_too():
+    tracker = Tracker()
+    for entry in (1, 2, 3):
+        deliver(tracker, entry, "a")
+        tracker.finish(entry * 10)
+    tracker.start_over()
+    assert deliver(tracker, 1, "a") == []
+    assert deliver(tracker, 3, "a") == [30]
+
+
+def test_acks_are_forgotten_by_age_and_by_number(monkeypatch):
+    monkeypatch.setattr("keyshared.sources.pulsar.tracker.REMEMBERED_MAX", 10)
+    tracker = Tracker()
+    for entry in range(21):
+        finish(tracker, *deliver(tracker, entry, "a"))
+    assert deliver(tracker, 0, "a") == [0]
+    tracker.age()
+    assert deliver(tracker, 20, "a") == []
+    tracker.age()
+    assert deliver(tracker, 20, "a") != []
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_each_message_finishes_once_and_what_is_acked_of_a_key_is_a_prefix(seed):
+    chance, tracker = random.Random(seed), Tracker()
+    entries = [chance.choices("abcde", k=chance.randint(1, 3)) for _ in range(30)]
+    coming, acked, finished, waiting = list(range(30)), set(), [], []
+
+    def key_at(position):
+        return entries[position // 10][position % 10]
+
+    while len(acked) < len(entries):
+        step = chance.random()
+        if step < 0.03:
+            coming = sorted(set(range(30)) - acked)
+            if chance.random() < 0.5:  # Or else the source has not noticed the reconnect.
+                tracker.start_over()
+                waiting.clear()
+        elif step < 0.4 and coming:
+            waiting += deliver(tracker, entry := coming.pop(0), entries[entry])
+        elif step < 0.9 and waiting:
+            key = key_at(chance.choice(waiting))
+            waiting.remove(head := next(each for each in waiting if key_at(each) == key))
+            tracker.finish(head)
+            finished.append(head)
+        else:
+            for entry in tracker.take_acks():
+                assert all(entry * 10 + at in finished for at in range(len(entries[entry])))
+                assert all(e in acked for e in range(entry) if {*entries[e]} & {*entries[entry]})
+                acked.add(entry)
+            coming = [entry for entry in coming if entry not in acked]
+    assert len(finished) == sum(map(len, entries))
+    for key in "abcde":
+        positions = [each for each in finished if key_at(each) == key]
+        assert positions == sorted(set(positions))
