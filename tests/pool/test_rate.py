@@ -41,7 +41,9 @@ def test_pinned_keys_share_the_rate_in_stream_order():
         positions.append(message.position)
 
     Pool(handle, workers=8, selector=HashRing(), rate=500).run(round_robin(8, 10))
-    assert positions[8:] == list(range(8, 80))  # The first go as their workers become ready.
+    # Calls that start together, after a late timer, may begin in any order.
+    assert sorted(positions) == list(range(80))
+    assert all(abs(position - turn) < 8 for turn, position in enumerate(positions))
 
 
 @pytest.mark.parametrize("options", [{"rate": 200}, {"workers": 1}])

@@ -96,10 +96,11 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
             if self._selector is not None and ticket.key is not None:
                 slot = self._selector.slot(ticket.key)
                 self._lanes_by_slot.setdefault(slot, {})[ticket.lane] = None
+        elif lane.rest is not None and lane.head is not None:
+            return lane.rest.push(ticket)
         else:
             lane.push(ticket)
-        if lane.head is ticket:
-            self._review(lane)
+        return self._review(lane) if lane.head is ticket else None
 
     def ack(self, ticket: AnyTicket) -> bool:
         """Finish a message in flight. Returns False if it had been withdrawn."""
@@ -141,7 +142,7 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
         """Put in flight all that may go out now, or `limit` of it, in the order to send it."""
         deliveries: list[tuple[Consumer, AnyTicket]] = []
         for_anyone = self._ready_for_anyone
-        while len(deliveries) != limit:
+        while self._free and len(deliveries) != limit:
             if self._due:
                 seat = self._due.popitem()[0] if limit < 0 else self._pop_oldest_due()
                 queue = seat.ready
@@ -150,8 +151,8 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
                 if for_anyone.count and for_anyone.peek() < queue.peek():
                     queue = for_anyone
                 del self._free[seat]
-            elif for_anyone.count and self._free:
-                seat = self._free.popitem(last=False)[0]
+            elif for_anyone.count:
+                seat = self._free.popitem(False)[0]
                 queue = for_anyone
             else:
                 break
@@ -190,7 +191,7 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
 
     def next_wake(self) -> float | None:
         """The time at which `advance` will next have something to do."""
-        return self._timers.earliest()
+        return self._timers.earliest() if self._timers.count else None
 
     def advance(self, now: float) -> None:
         """Resume the lanes whose time has come."""

@@ -77,16 +77,15 @@ class Backlog:
         if now - self._newest.read_at > AGE_RESOLUTION:
             self._newest = Cohort(now)
         cohort, in_window, lanes = self._newest, self.payloads.in_window, self.dispatcher.lanes
-        for message in messages:
-            arrival = next(self._arrivals)
-            try:
-                key = None if message.key is None else key_bytes(message.key)
-            except TypeError as error:
-                raise TypeError(f"at position {message.position}: {error}") from None
-            except UnicodeError:
-                raise ValueError(
-                    f"at position {message.position}: the key {message.key!r} has no UTF-8 form"
-                ) from None
+        add = self.dispatcher.add
+        for message, arrival in zip(messages, self._arrivals, strict=False):
+            key = message.key
+            key_type = type(key)
+            if key_type is not bytes and key is not None:
+                try:
+                    key = key.encode() if key_type is str else key_bytes(key)
+                except (TypeError, UnicodeError) as error:
+                    raise _bad_key(message, error) from None
             lane: Hashable = arrival if key is None else key
             if (partition := message.partition) is not None:
                 lane = partition, lane
@@ -94,10 +93,10 @@ class Backlog:
             if type(message) is Unreadable:
                 self.suspects.add(arrival)
             entry = in_window[arrival] = Entry(
-                arrival, key, lane, message=message, key_type=type(message.key), cohort=cohort
+                arrival, key, lane, 1, None, message, key_type, cohort
             )
             self.read_since_a_new_lane = self.read_since_a_new_lane + 1 if lane in lanes else 0
-            self.dispatcher.add(entry)
+            add(entry)
             self.unfinished += 1
             if self.held and self.is_held(lane):
                 self.held += 1
@@ -138,7 +137,7 @@ class Backlog:
 
     # What becomes of a message in flight
 
-    def finish(self, entry: Entry, *, skipped: bool = False) -> None:
+    def finish(self, entry: Entry, skipped: bool = False) -> None:
         self.dispatcher.ack(entry)
         self.in_flight -= 1
         if skipped:
@@ -232,3 +231,10 @@ class Backlog:
             heads = (lane.head for lane in lanes if lane.paused_until == HELD and lane.head)
             for head in itertools.islice(heads, HELD_KEYS_SHOWN):
                 self._name_held(head)
+
+
+def _bad_key(message: Message, error: Exception) -> Exception:
+    place = f"at position {message.position}"
+    if isinstance(error, UnicodeError):
+        return ValueError(f"{place}: the key {message.key!r} has no UTF-8 form")
+    return TypeError(f"{place}: {error}")

@@ -6,39 +6,30 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+import msgspec
+
 from keyshared.pool.control import Control
 from keyshared.pool.entry import Entry
 from keyshared.pool.settings import Settings
 
 
-class Call:
+class Call(msgspec.Struct, eq=False):
     """One attempt at one message or batch, from its delivery to its outcome."""
 
-    __slots__ = (
-        "argument",
-        "began",
-        "entries",
-        "error",
-        "replaced",
-        "result",
-        "timed_out",
-        "timer",
-        "worker",
-    )
-
-    def __init__(self, worker: str, entries: list[Entry], argument: object) -> None:
-        self.worker = worker
-        self.entries = entries
-        self.argument = argument
-        self.began: float | None = None
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self.timer: asyncio.TimerHandle | None = None
-        self.timed_out = False
-        self.replaced = False  # Its worker already runs on another task or thread.
+    worker: str
+    entries: list[Entry]
+    argument: object
+    began: float | None = None
+    result: Any = None
+    error: BaseException | None = None
+    timer: asyncio.TimerHandle | None = None
+    timed_out: bool = False
+    replaced: bool = False  # Its worker already runs on another task or thread.
 
 
-Settle = Callable[[Call], Coroutine[Any, Any, None]]
+# Most calls are settled at once. One that needs a callback gives the rest to await.
+# `Control.dispatch` must follow.
+Settle = Callable[[Call], Coroutine[Any, Any, None] | None]
 
 
 class Crew(ABC):

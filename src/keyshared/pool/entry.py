@@ -14,9 +14,9 @@ class Cohort:
         self.unfinished = 0
 
 
-class Entry(Ticket, kw_only=True):
+class Entry(Ticket):
     """A million of these may exist. One more field would cost 16 bytes in each."""
 
-    message: Message | None  # None while it is on disk.
-    key_type: type
-    cohort: Cohort
+    message: Message | None = None  # None while it is on disk.
+    key_type: type = bytes
+    cohort: Cohort = Cohort(0.0)

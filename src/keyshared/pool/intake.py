@@ -31,7 +31,7 @@ class Intake:
         self._allowance = 0  # How many more may be read past the window before another survey.
         self._next_survey = 0.0
         self._drained_at = -1  # While spilling, a survey is also due with this few unfinished.
-        self._awaited: Callable[[], bool] | None = None
+        self.awaited: Callable[[], bool] | None = None
         self._came_true = asyncio.Event()
         self.opened = False
         self.spent = False
@@ -40,8 +40,8 @@ class Intake:
 
     def notice(self) -> None:
         """Follows every event."""
-        if self._awaited is not None and self._awaited():
-            self._awaited = None
+        if self.awaited is not None and self.awaited():
+            self.awaited = None
             self._came_true.set()
 
     async def _read(self) -> None:
@@ -72,7 +72,7 @@ class Intake:
             if limit := self._room_past_the_window():
                 return limit
             if self._room() > 0:
-                await self._until(lambda: self._room() >= self._worth_reading, READ_PATIENCE)
+                await self._until(self._has_room_for_a_read, READ_PATIENCE)
                 break
             if (pause := self._survey_pause()) > 0:
                 await self._until(lambda: self._room() > 0 or self._has_drained(), pause)
@@ -84,6 +84,9 @@ class Intake:
 
     def _room(self) -> int:
         return self._window - self._backlog.unfinished
+
+    def _has_room_for_a_read(self) -> bool:
+        return self._window - self._backlog.unfinished >= self._worth_reading
 
     def _has_drained(self) -> bool:
         return self._backlog.unfinished <= self._drained_at
@@ -113,7 +116,7 @@ class Intake:
         return 0
 
     async def _until(self, condition: Callable[[], bool], patience: float | None) -> None:
-        self._awaited = condition
+        self.awaited = condition
         self._came_true.clear()
         self.notice()
         with contextlib.suppress(TimeoutError):

@@ -45,7 +45,7 @@ class Launcher:
         self._drafts: dict[_Draft, None] = {}
         self._alarm = Alarm(control.dispatch)
 
-    def launch(self, *, spent: bool) -> None:
+    def launch(self, spent: bool) -> None:
         """Start every call that may start. Once the source is `spent`, no batch lingers."""
         wake = self._dispatcher.next_wake()
         is_simple = self._is_plain and not self._backlog.suspects

@@ -51,8 +51,17 @@ class Outcomes:
         self._load = backlog.payloads.load
         self._callbacks = callbacks
         self._revocations = revocations
+        self._is_plain = settings.batch is None and settings.on_result is None
         self._holds = 0
         self.discarding: set[Hashable] = set()
+
+    def settle_at_once(self, call: Call) -> bool:
+        """Finish a single message that succeeded and needs no callback, and say whether it was."""
+        if not self._is_plain or call.error is not None or call.began is None:
+            return False
+        entry = call.entries[0]
+        self._finish(entry, entry.message or self._load(entry))
+        return True
 
     async def settle(self, call: Call) -> None:
         entries, on_result = call.entries, self._settings.on_result
@@ -88,7 +97,7 @@ class Outcomes:
             if is_gone:
                 return self._backlog.drop(entry)
         self._source.finish(message)
-        return self._backlog.finish(entry, skipped=skipped)
+        return self._backlog.finish(entry, skipped)
 
     def _put_back(self, entries: list[Entry]) -> None:
         self._backlog.put_back(self._revocations.drop_leaving(entries))

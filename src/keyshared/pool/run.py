@@ -8,8 +8,8 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Hashable
-from typing import Literal
+from collections.abc import Coroutine, Hashable
+from typing import Any, Literal
 
 from keyshared.dispatch.dispatcher import Dispatcher
 from keyshared.pool.backlog import Backlog, Stats
@@ -129,13 +129,18 @@ class Run:
             if self.backlog.is_held(lane_id) and lane_id not in self._outcomes.discarding:
                 (self.backlog.resume if how == "resume" else self._outcomes.discard)(lane_id)
 
-    async def _settle(self, call: Call) -> None:
+    def _settle(self, call: Call) -> Coroutine[Any, Any, None] | None:
         if self.control.closing:  # It outlasted the grace, and stays open.
             raise asyncio.CancelledError
         self._staff.note_end(call)
+        if not self._outcomes.settle_at_once(call):
+            return self._settle_slowly(call)
+        self._staff.release(call)
+        return None
+
+    async def _settle_slowly(self, call: Call) -> None:
         await self._outcomes.settle(call)
         self._staff.release(call)
-        self._dispatch()
 
     def _dispatch(self) -> None:
         """Follows every event: start what may start, and notice the end."""
@@ -144,12 +149,13 @@ class Run:
             self._launcher.halt()
         else:
             try:
-                self._launcher.launch(spent=self._intake.spent)
+                self._launcher.launch(self._intake.spent)
             except Exception as error:  # A payload could not be read back.
                 self.control.fail(error)
             if len(backlog.payloads.in_window) > self._settings.window:
                 self._triage.make_room(0)
-            self._intake.notice()
+            if self._intake.awaited is not None:
+                self._intake.notice()
         if not backlog.in_flight:
             self._notice_the_end()
 

@@ -87,7 +87,13 @@ class Staff:
         call = Call(worker, entries, None)
         call.error = error
         self._calls.add(call)
-        self._control.spawn(self._settle(call))
+
+        async def settle() -> None:
+            if (rest := self._settle(call)) is not None:
+                await rest
+            self._control.dispatch()
+
+        self._control.spawn(settle())
 
     def note_end(self, call: Call) -> None:
         """The handler has returned. If that was too late, the outcome becomes a TimeoutError."""
@@ -100,8 +106,9 @@ class Staff:
             call.error = error
         elif call.error is None and call.began is not None:
             seconds, typical = self._crew.clock() - call.began, self._typical_seconds
-            if typical is not None:  # One long call must not hide the next stuck one.
-                seconds = (7 * typical + min(seconds, 2 * typical + 0.1)) / 8
+            if typical is not None:
+                most = 2.0 * typical + 0.1  # One long call must not hide the next stuck one.
+                seconds = 0.875 * typical + 0.125 * (seconds if seconds < most else most)
             self._typical_seconds = seconds
 
     def release(self, call: Call) -> None:

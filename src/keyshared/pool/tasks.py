@@ -15,7 +15,21 @@ from keyshared.pool.settings import Settings
 # A handler that never suspends would otherwise keep timers and the source waiting.
 CALLS_BETWEEN_YIELDS = 32
 
-Inbox = asyncio.Queue[Call | None]
+
+class Inbox:
+    """A worker's next call. An `asyncio.Queue` would cost a tenth of an empty call."""
+
+    __slots__ = ("call", "is_closed", "waiter")
+
+    def __init__(self) -> None:
+        self.call: Call | None = None
+        self.is_closed = False
+        self.waiter: asyncio.Future[None] | None = None
+
+    def wake(self) -> None:
+        waiter, self.waiter = self.waiter, None
+        if waiter is not None and not waiter.done():
+            waiter.set_result(None)
 
 
 class TaskCrew(Crew):
@@ -31,15 +45,20 @@ class TaskCrew(Crew):
         return time.monotonic() - self._callbacks.seconds_blocked
 
     def hire(self, worker: str, on_ready: Callable[[], None]) -> None:
-        inbox = self._inboxes[worker] = asyncio.Queue()
+        inbox = self._inboxes[worker] = Inbox()
         self._tasks[worker] = self._control.spawn(self._work(inbox, on_ready))
 
     def dismiss(self, worker: str) -> None:
-        self._inboxes.pop(worker).put_nowait(None)
+        inbox = self._inboxes.pop(worker)
+        inbox.is_closed = True
+        inbox.wake()
         del self._tasks[worker]
 
     def assign(self, call: Call) -> None:
-        self._inboxes[call.worker].put_nowait(call)
+        inbox = self._inboxes[call.worker]
+        inbox.call = call
+        if inbox.waiter is not None:
+            inbox.wake()
 
     def time_out(self, call: Call) -> bool:
         call.timed_out = True
@@ -63,10 +82,17 @@ class TaskCrew(Crew):
     async def _make_calls(self, inbox: Inbox, handler: Callable[[Any], Awaitable[Any]]) -> None:
         task = asyncio.current_task()
         assert task is not None
-        calls = 0
-        while (call := await inbox.get()) is not None:
-            if not self._control.stopping:
-                call.began = self.clock()
+        control, callbacks, settle, calls = self._control, self._callbacks, self._settle, 0
+        while True:
+            if (call := inbox.call) is None:
+                if inbox.is_closed:
+                    return
+                inbox.waiter = task.get_loop().create_future()
+                await inbox.waiter
+                continue
+            inbox.call = None
+            if not control.stopping:
+                call.began = time.monotonic() - callbacks.seconds_blocked
                 try:
                     call.result = await handler(call.argument)
                 except asyncio.CancelledError as error:
@@ -77,7 +103,9 @@ class TaskCrew(Crew):
                     call.error = error
             if call.timed_out:
                 task.uncancel()
-            await self._settle(call)
+            if (rest := settle(call)) is not None:
+                await rest
+            control.dispatch()
             if call.timed_out:
                 return
             calls += 1

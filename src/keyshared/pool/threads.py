@@ -95,7 +95,10 @@ class ThreadCrew(Crew):
         while True:
             await self._ended.wait()
             for _ in range(len(ended)):
-                await self._settle(ended.popleft())
+                if (rest := self._settle(ended.popleft())) is not None:
+                    self._control.dispatch()  # Free workers must not wait for a slow callback.
+                    await rest
+            self._control.dispatch()
             if ended:
                 await asyncio.sleep(0)
 
