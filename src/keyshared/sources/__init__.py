@@ -3,5 +3,6 @@
 from keyshared.sources.errors import SourceError
 from keyshared.sources.file import FileSource
 from keyshared.sources.kafka import KafkaSource
+from keyshared.sources.pulsar import PulsarSource
 
-__all__ = ["FileSource", "KafkaSource", "SourceError"]
+__all__ = ["FileSource", "KafkaSource", "PulsarSource", "SourceError"]
