@@ -110,3 +110,24 @@ def test_a_source_serves_a_second_run(topic):
             wait_until(lambda count=count: len(recorder.done) == count)
         assert outcome.result().finished == 1
     assert recorder.values == {b"a": [b"1", b"2"]}
+
+
+def test_a_run_with_other_keys_loses_nothing_of_a_long_lane(mock_topic):
+    topic = mock_topic()
+    topic.publish([(b"key-%d" % (n % 2), b'{"id": %d}' % (n % 5)) for n in range(200)], 0)
+    hold(topic, b"key-1", finished=100, held=100)
+    recorder = Recorder()
+    with member(topic.source(key="id"), recorder.handle) as run:
+        run.wait_until(lambda _: 199 in recorder.positions)
+        run.wait_for(waiting=0, in_flight=0)
+    assert set(recorder.positions) >= set(range(1, 200, 2))
+
+
+def test_a_group_that_starts_at_the_end_misses_nothing_after_its_first_run(real_topic):
+    topic, latest = real_topic(), {"auto.offset.reset": "latest"}
+    topic.publish(counting(keys=5, each=2))
+    with member(topic.source(latest), Recorder().handle) as run:
+        run.wait_until(lambda _: topic.committed() == 10)
+        assert run.stop().finished == 0
+    topic.publish([(b"a", b"between the runs")])
+    assert rest_of(topic, latest) == {b"a": [b"between the runs"]}

@@ -4,10 +4,11 @@ import json
 import os
 
 import pytest
+from confluent_kafka.admin import NewPartitions
 
 from keyshared import HandlerError
 from keyshared.sources import KafkaSource
-from tests.pool.support import PATIENCE, pause
+from tests.pool.support import PATIENCE, pause, wait_until
 from tests.sources.kafka import handlers
 from tests.sources.kafka.support import HOLD, Recorder, by_key, consume, counting, member, rest_of
 
@@ -154,3 +155,16 @@ def test_a_full_pool_pauses_its_partitions_and_tells_its_lag(topic, small_buffer
         recorder.gate.set()
         run.wait_for(finished=20_000, lag=0)
     assert recorder.saw_in_order(pairs)
+
+
+def test_partitions_that_are_added_during_a_run_are_read(kafka, real_topic):
+    topic, recorder, admin = real_topic(), Recorder(), kafka.admin()
+    topic.publish([(b"a", b"1")])
+    with member(topic.source({"topic.metadata.refresh.interval.ms": 100}), recorder.handle) as run:
+        run.wait_for(finished=1)
+        admin.create_partitions([NewPartitions(topic.name, 2)])[topic.name].result(PATIENCE)
+        producer = topic.producer()
+        wait_until(lambda: len(producer.list_topics(topic.name).topics[topic.name].partitions) == 2)
+        topic.publish([(b"b", b"1")], partition=1, producer=producer)
+        run.wait_for(finished=2)
+    assert recorder.partitions == {f"{topic.name}-0", f"{topic.name}-1"}

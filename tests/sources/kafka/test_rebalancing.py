@@ -54,6 +54,37 @@ def test_a_revoke_waits_for_running_calls_and_nothing_repeats(real_topic, protoc
     assert len(recorder.done) == 6
 
 
+def test_a_rebalance_during_a_stop_waits_for_running_calls(real_topic, protocol):
+    topic = two_slow_partitions(real_topic, protocol)
+    recorder = Recorder(gated=SLOW)
+    with member(topic.source(), recorder.handle) as old:
+        old.wait_for(finished=2, in_flight=2, waiting=2)
+        old.pool.stop()
+        with member(topic.source(), recorder.handle) as new:
+            old.wait_until(lambda stats: stats.waiting < 2)
+            recorder.gate.set()
+            old.outcome.result(PATIENCE)
+            new.wait_until(lambda _: topic.committed_in_all() == 6)
+    assert not recorder.overlaps
+    assert len(recorder.done) == 6
+
+
+def test_a_second_rebalance_during_a_revoke_repeats_nothing(kafka, real_topic, protocol):
+    topic = two_slow_partitions(real_topic, protocol)
+    recorder = Recorder(gated=SLOW)
+    with member(topic.source(), recorder.handle) as old:
+        old.wait_for(finished=2, in_flight=2, waiting=2)
+        with member(topic.source(), recorder.handle):
+            old.wait_until(lambda stats: stats.waiting < 2)
+            with member(topic.source(), recorder.handle):
+                wait_until(lambda: len(owned(kafka, topic)) == 3)
+                time.sleep(0.5)  # Heartbeats tell the old member, which shows no sign of it.
+                recorder.gate.set()
+                old.wait_until(lambda _: topic.committed_in_all() == 6)
+    assert not recorder.overlaps
+    assert len(recorder.done) == 6
+
+
 def test_pc_826_a_revoke_is_bounded_and_its_commit_passes_nothing_open(
     real_topic, protocol, caplog
 ):
