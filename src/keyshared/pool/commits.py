@@ -8,7 +8,7 @@ from typing import Any
 from keyshared.pool.backlog import Backlog
 from keyshared.pool.callbacks import Callbacks
 from keyshared.pool.control import Control, log
-from keyshared.pool.source import Source
+from keyshared.pool.source import Commit, Source
 
 COMMIT_INTERVAL = 1.0
 
@@ -48,7 +48,8 @@ class Committer:
             await asyncio.wait([self._task])
         self._task.cancel()
         if commit:
-            await self._commit(contextlib.nullcontext())  # An interrupt may have kept the turn.
+            no_turn = contextlib.nullcontext()  # An interrupt may have kept it.
+            await self._commit(no_turn, self._source.prepare_last_commit)
         self._closed = True
         for saved in self._waiters:
             saved.set()
@@ -63,11 +64,15 @@ class Committer:
             self._hurried.clear()
             waiters, self._waiters = self._waiters, []
             if waiters or self._done() > self._covered or self._source.has_unsaved_state():
-                await self._commit(self._callbacks.turn)
+                await self._commit(self._callbacks.turn, self._source.prepare_commit)
             for saved in waiters:
                 saved.set()
 
-    async def _commit(self, turn: contextlib.AbstractAsyncContextManager[Any]) -> None:
+    async def _commit(
+        self,
+        turn: contextlib.AbstractAsyncContextManager[Any],
+        prepare: Callable[[], Commit | None],
+    ) -> None:
         # A flush that failed once may have dropped output, even if a second one would succeed.
         if self._failed:
             return
@@ -75,7 +80,7 @@ class Committer:
             self._busy = True
             async with turn:
                 self._covered = self._done()
-                save = self._source.prepare_commit()
+                save = prepare()
                 if self._before_commit is not None:
                     self._failed = True  # Until it returns: it may also be interrupted.
                     await self._callbacks.call(self._before_commit)

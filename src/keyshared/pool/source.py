@@ -55,6 +55,10 @@ class Source(ABC):
         """
         return None
 
+    def prepare_last_commit(self) -> Commit | None:
+        """The same at the end of a run, when what is unfinished will stay so."""
+        return self.prepare_commit()
+
     def has_unsaved_state(self) -> bool:
         """Whether a commit is due although no message has finished since the last one."""
         return False

@@ -30,7 +30,23 @@ def test_what_is_saved_of_a_key_is_a_prefix_though_batches_mix_keys(topic):
     entries = [["b0"], ["a1", "b1"], ["b2", "c2"], ["c3"], ["d4"]]
     topic.publish(*[[(v[0], v.encode()) for v in entry] for entry in entries], **BATCHING)
     consume(topic.source(), 6, handle, retry=ONCE, on_failure="hold")
-    assert topic.unacked() == [b"a1", b"b1", b"b2", b"c2", b"c3"]
+    assert topic.unacked() == [b"a1", b"b2", b"c2", b"c3"]
+
+
+def test_stops_in_the_middle_of_a_batch_repeat_nothing(topic):
+    topic.publish(counting(1, 0, 6), counting(1, 6, 8), **BATCHING)
+    seen = []
+
+    def handle(message):
+        seen.append(int(message.value))
+        if seen[-1] in (1, 3, 6):
+            pool.stop()
+
+    for _ in range(3):
+        pool = Pool(handle)
+        pool.run(topic.source())
+    assert seen == list(range(7))
+    assert topic.unacked() == [b"7"]
 
 
 def test_a_commit_acks_only_what_was_finished_before_its_flush(topic):

@@ -10,8 +10,9 @@ from keyshared.sources.pulsar.tracker import Tracker
 
 def deliver(tracker, entry, keys, *, is_whole=True):
     messages = [Message(key, None, entry * 10 + index) for index, key in enumerate(keys)]
-    ids = [entry] if is_whole else [message.position for message in messages]
-    return [message.position for message in tracker.add(entry, ids, messages, is_whole=is_whole)]
+    ids = {message.position: message.position for message in messages}
+    fresh = tracker.add(entry, messages, ids, entry if is_whole else None)
+    return [message.position for message in fresh]
 
 
 def finish(tracker, *positions):
@@ -34,6 +35,14 @@ def test_keys_count_in_their_one_form_and_keyless_messages_share_none():
     for entry, keys in enumerate([[17, None, "x"], [b"17"], [None]], 1):
         deliver(tracker, entry, keys)
     assert finish(tracker, 10, 20, 30) == [3]
+
+
+def test_only_a_batch_with_no_open_one_before_it_is_acked_in_part():
+    tracker = Tracker()
+    for entry, keys in enumerate(["aab", "bc", "dd"], 1):
+        deliver(tracker, entry, keys)
+    assert finish(tracker, 10, 12, 20, 30) == []
+    assert tracker.partial_acks() == [10, 12, 30]
 
 
 def test_a_redelivery_is_dropped_and_a_lost_ack_is_made_again():

@@ -17,63 +17,53 @@ _BATCH_SIZE_TAG = 6 << 3
 class Delivery(msgspec.Struct, gc=False):
     """The messages of one entry that came together.
 
-    A batch comes in part if its connection broke, or another kind of client has acked the rest.
+    A batch comes without the messages that are acked, and ends early if its connection broke.
 
     Attributes:
         entry: The ledger and the entry, as one number.
-        batch_size: 0 for an entry that is no batch.
+        ids: The id of each of `raws`, by its position.
+        whole_id: What acks the entry, if its last message has come.
     """
 
     entry: int
-    batch_size: int
-    first_id: Any
-    indexes: list[int]
     raws: list[RawMessage]
-
-    @property
-    def is_whole(self) -> bool:
-        return len(self.raws) >= self.batch_size
-
-    def ids(self) -> list[object]:
-        """What acks these messages, and no others."""
-        if not self.batch_size:
-            return [self.first_id]  # That of a chunked message names all its chunks.
-        if not self.is_whole:
-            return [raw.message_id() for raw in self.raws]
-        return [
-            pulsar.MessageId(self.first_id.partition(), *divmod(self.entry, ENTRIES_PER_LEDGER))
-        ]
+    ids: dict[int, object]
+    is_batch: bool
+    whole_id: object | None = None
 
 
 class Assembler:
     def __init__(self) -> None:
         self._begun: Delivery | None = None
+        self._index = 0  # The last one seen of the batch that has begun.
+        self._size = 0
 
     def add(self, raws: list[Any]) -> list[Delivery]:
         """Return the deliveries that these messages end."""
-        ended, begun = [], self._begun
+        ended: list[Delivery] = []
         for raw in raws:
             raw.__class__ = RawMessage
             message_id = raw.message_id()
             entry, index = entry_of(message_id), message_id.batch_index()
-            if begun is not None and (entry != begun.entry or index <= begun.indexes[-1]):
-                ended.append(begun)
-                begun = None
-            if index < 0:
-                ended.append(Delivery(entry, 0, message_id, [0], [raw]))
+            first = entry * MESSAGES_PER_ENTRY
+            if self._begun is not None and (entry != self._begun.entry or index <= self._index):
+                ended += self.flush()
+            if index < 0:  # The id of a chunked message names all its chunks.
+                ended.append(Delivery(entry, [raw], {first: message_id}, False, message_id))
                 continue
-            if begun is None:
-                begun = Delivery(entry, _batch_size(message_id), message_id, [], [])
-            begun.indexes.append(index)
-            begun.raws.append(raw)
-            if index == begun.batch_size - 1:
-                ended.append(begun)
-                begun = None
-        self._begun = begun
+            if self._begun is None:
+                self._begun, self._size = Delivery(entry, [], {}, True), _batch_size(message_id)
+            self._index = index
+            self._begun.raws.append(raw)
+            self._begun.ids[first + index] = message_id
+            if index == self._size - 1:
+                place = divmod(entry, ENTRIES_PER_LEDGER)
+                self._begun.whole_id = pulsar.MessageId(message_id.partition(), *place)
+                ended += self.flush()
         return ended
 
     def flush(self) -> list[Delivery]:
-        """The client has nothing more, so a batch that has begun will not go on."""
+        """End the batch that has begun, if any."""
         begun, self._begun = self._begun, None
         return [] if begun is None else [begun]
 

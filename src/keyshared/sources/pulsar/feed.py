@@ -11,7 +11,7 @@ from keyshared.pool.message import Message, Unreadable
 from keyshared.pool.source import Commit, Host
 from keyshared.sources.decoding import Decoder
 from keyshared.sources.errors import SourceError
-from keyshared.sources.pulsar.deliveries import MESSAGES_PER_ENTRY, Delivery
+from keyshared.sources.pulsar.deliveries import Delivery
 from keyshared.sources.pulsar.raw import is_encrypted, key_of, value_of
 from keyshared.sources.pulsar.receiver import Receiver
 from keyshared.sources.pulsar.session import Session, Settings
@@ -21,8 +21,6 @@ ACK_SLICE = 0.002  # Acks only join the client's queue, so the loop makes them, 
 AGE_INTERVAL = 30.0  # An ack is remembered for one to two of these, not counting outages.
 DRAIN_PATIENCE = 30.0  # For running calls, when their connection is lost.
 CLOSE_PATIENCE = 15.0
-
-_ENCRYPTED = "it is encrypted, and consumer_options has no crypto_key_reader with its key"
 
 
 @dataclass(eq=False)
@@ -76,9 +74,11 @@ class Feed:
     def has_acks(self) -> bool:
         return any(p.tracker.has_acks and not p.is_lost for p in self._partitions.values())
 
-    def prepare_commit(self) -> Commit:
+    def prepare_commit(self, *, is_last: bool) -> Commit:
         partitions = [partition for partition in self._partitions.values() if not partition.is_lost]
         acks = [(each, each.losses, each.tracker.take_acks()) for each in partitions]
+        if is_last:
+            acks += [(each, each.losses, each.tracker.partial_acks()) for each in partitions]
 
         async def send() -> None:
             pause_at = time.monotonic() + ACK_SLICE
@@ -144,19 +144,15 @@ class Feed:
         self._arrived.set()
 
     def _admit(self, partition: _Partition, delivery: Delivery) -> list[Message]:
-        receiver, first = partition.receiver, delivery.entry * MESSAGES_PER_ENTRY
-        receiver.note_taken(len(delivery.raws))
-        name, decode, raw = receiver.partition, self._decoder.message, delivery.raws[0]
-        messages: list[Message]
-        if not delivery.batch_size and is_encrypted(raw):
-            messages = [Unreadable(key_of(raw), raw.data(), first, 1, raw, name, reason=_ENCRYPTED)]
-        else:
-            messages = [
-                decode(key_of(raw), value_of(raw), first + index, raw, name)
-                for index, raw in zip(delivery.indexes, delivery.raws, strict=True)
-            ]
-        ids = delivery.ids()
-        return partition.tracker.add(delivery.entry, ids, messages, is_whole=delivery.is_whole)
+        name, raws = partition.receiver.partition, delivery.raws
+        partition.receiver.note_taken(len(raws))
+        is_readable = delivery.is_batch or not is_encrypted(raws[0])
+        make = self._decoder.message if is_readable else _encrypted
+        messages = [
+            make(key_of(raw), value_of(raw), position, raw, name)
+            for position, raw in zip(delivery.ids, raws, strict=True)
+        ]
+        return partition.tracker.add(delivery.entry, messages, delivery.ids, delivery.whole_id)
 
     def _age(self) -> None:
         for partition in self._partitions.values():
@@ -199,3 +195,10 @@ class Feed:
 
     def _is_any_lost(self) -> bool:
         return any(partition.is_lost for partition in self._partitions.values())
+
+
+def _encrypted(
+    key: bytes | None, value: bytes | None, position: int, raw: object, partition: str
+) -> Message:
+    reason = "it is encrypted, and consumer_options has no crypto_key_reader with its key"
+    return Unreadable(key, value, position, 1, raw, partition, reason=reason)

@@ -97,7 +97,7 @@ def for_consumer(given: Mapping[str, Any] | None) -> dict[str, Any]:
         )
     return options | {
         "consumer_type": pulsar.ConsumerType.KeyShared,
-        "batch_index_ack_enabled": True,  # For a batch that came in part.
+        "batch_index_ack_enabled": True,  # For a batch that a stop leaves partly finished.
         "batch_receive_policy": pulsar.ConsumerBatchReceivePolicy(RECEIVE_SIZE, RECEIVE_BYTES, 1),
         "crypto_failure_action": pulsar.ConsumerCryptoFailureAction.CONSUME,
     }

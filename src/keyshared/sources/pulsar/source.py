@@ -90,7 +90,10 @@ class PulsarSource(Source):
         self._feed.finish(message)
 
     def prepare_commit(self) -> Commit | None:
-        return None if self._feed is None else self._feed.prepare_commit()
+        return None if self._feed is None else self._feed.prepare_commit(is_last=False)
+
+    def prepare_last_commit(self) -> Commit | None:
+        return None if self._feed is None else self._feed.prepare_commit(is_last=True)
 
     def has_unsaved_state(self) -> bool:
         return self._feed is not None and self._feed.has_acks()

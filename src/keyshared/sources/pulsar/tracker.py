@@ -7,8 +7,8 @@ has mixed keys in its batches. There is no I/O, clock or thread here.
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Collection, Sequence
+from collections import Counter, deque
+from collections.abc import Collection, Mapping
 
 import msgspec
 
@@ -22,14 +22,15 @@ class _Parcel(msgspec.Struct, eq=False, gc=False):
     """One delivery of an entry, from its arrival until it may be acked.
 
     Attributes:
-        ids: What to ack.
+        ids: What acks each of its messages, by position.
+        whole_id: What acks the whole entry, unless more of it may be still to come.
         positions: The entry's messages that the pool has had, by this delivery or an earlier one.
         waits: How many unfinished messages and earlier parcels stand before its ack.
     """
 
     entry: int
-    ids: Sequence[object]
-    is_whole: bool
+    ids: Mapping[int, object]
+    whole_id: object | None
     positions: Collection[int]
     keys: Collection[bytes]
     waits: int
@@ -56,24 +57,24 @@ class Tracker:
         return not self._by_entry and not self._ackable
 
     def add(
-        self, entry: int, ids: Sequence[object], messages: list[Message], *, is_whole: bool
+        self, entry: int, messages: list[Message], ids: Mapping[int, object], whole_id: object
     ) -> list[Message]:
         """Note a delivery, and return those of its messages that the pool has not had."""
         if self._due_back:
             self._notice_other_consumers(entry)
         earlier = self._by_entry.get(entry)
-        if earlier is not None and earlier.is_whole:
+        if earlier is not None and earlier.whole_id is not None:
             return []
         known = self._recall(entry) if earlier is None else earlier.positions
         if known is None:
-            self._ackable.append(_Parcel(entry, ids, is_whole, (), (), 0, []))
+            self._ackable.append(_Parcel(entry, ids, whole_id, (), (), 0, []))
             return []
         keys = {key_bytes(message.key) for message in messages if message.key is not None}
         if known:
             known = set(known)
             messages = [message for message in messages if message.position not in known]
         fresh = [message.position for message in messages]
-        parcel = _Parcel(entry, ids, is_whole, (*known, *fresh), tuple(keys), len(fresh) + 1, [])
+        parcel = _Parcel(entry, ids, whole_id, (*known, *fresh), tuple(keys), len(fresh) + 1, [])
         for position in fresh:
             self._open[position] = parcel
         for leader in {earlier, *map(self._newest_by_key.get, keys)}:
@@ -91,8 +92,24 @@ class Tracker:
 
     def take_acks(self) -> list[object]:
         """The ids to ack, in an order of which any prefix is safe to send."""
-        parcels, self._ackable = self._ackable, []
-        return [message_id for parcel in parcels for message_id in parcel.ids]
+        ids: list[object] = []
+        for parcel in self._ackable:
+            ids += parcel.ids.values() if parcel.whole_id is None else [parcel.whole_id]
+        self._ackable = []
+        return ids
+
+    def partial_acks(self) -> list[object]:
+        """The finished messages of the batches that wait for nothing but their own rest.
+
+        A broker may ignore such acks, so they let no later entry go.
+        """
+        return [
+            message_id
+            for parcel, unfinished in Counter(self._open.values()).items()
+            if parcel.waits == unfinished
+            for position, message_id in parcel.ids.items()
+            if position not in self._open
+        ]
 
     def start_over(self) -> None:
         """The broker has taken back all that was unacked. Remember only what is finished."""
@@ -137,6 +154,6 @@ class Tracker:
                 del self._newest_by_key[key]
         if self._by_entry[parcel.entry] is parcel:
             del self._by_entry[parcel.entry]
-        self._recent[parcel.entry] = None if parcel.is_whole else parcel.positions
+        self._recent[parcel.entry] = parcel.positions if parcel.whole_id is None else None
         if len(self._recent) >= REMEMBERED_MAX:
             self.age()
