@@ -84,4 +84,5 @@ class Folder:
 
 def _run_arguments(source, flags):
     handler = [] if {"--exec", "--handler"} & set(flags) else ["--handler", "jobs:handle"]
-    return ["run", source, "--key", "id", *handler, *flags]
+    key = [] if "://" in str(source) else ["--key", "id"]
+    return ["run", source, *key, *handler, *flags]

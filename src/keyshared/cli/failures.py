@@ -7,6 +7,7 @@ from pathlib import Path
 from keyshared import Lane, Message, Skip
 from keyshared.cli.shell import ShellError
 from keyshared.cli.terminal import quote_key, shorten
+from keyshared.pool.errors import UnreadableRecord
 from keyshared.pool.processes import RemoteTraceback
 
 _ERROR_WIDTH = 1000
@@ -17,7 +18,8 @@ _STANDARD_CODE = Path(sysconfig.get_path("stdlib"))
 
 def name_message(message: Message | Lane) -> str:
     key = "no key" if message.key is None else f"key {quote_key(message.key)}"
-    return f"{key} at position {message.position}"
+    partition = "" if message.partition is None else f" of {message.partition}"
+    return f"{key} at position {message.position}{partition}"
 
 
 def describe_failure(message: Message | Lane, error: BaseException) -> str:
@@ -32,7 +34,7 @@ def describe_error(error: BaseException) -> str:
         text = shorten(str(error), _ERROR_WIDTH)
     except Exception:  # Its __str__ is the user's code too.
         text = ""
-    if isinstance(error, ShellError | Skip) and text:
+    if isinstance(error, ShellError | Skip | UnreadableRecord) and text:
         return text
     text = f"{type(error).__name__}: {text}" if text else type(error).__name__
     frame = _users_frame(error)

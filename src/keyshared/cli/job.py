@@ -4,17 +4,20 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import msgspec
 
 from keyshared import Balanced, HandlerError, HashRing, Message, Pool, Retry, Selector, Stats
 from keyshared.cli import shell
+from keyshared.cli.broker_url import BrokerUrl
+from keyshared.cli.brokers import Broker
 from keyshared.cli.children import ChildHandler, relay_prints
 from keyshared.cli.failures import describe_error, describe_failure, name_message
 from keyshared.cli.handler import load_handler
 from keyshared.cli.progress import share_done, show_progress
+from keyshared.cli.replay import ReplaySource, holds_broker_letters
 from keyshared.cli.report import write_report
 from keyshared.cli.results import ResultWriter
 from keyshared.cli.signals import StopOnSignals
@@ -22,8 +25,9 @@ from keyshared.cli.status import CommandError, Status
 from keyshared.cli.stuck import StuckKeys
 from keyshared.cli.tally import KeyTally
 from keyshared.cli.terminal import Screen, say, shorten
+from keyshared.pool.source import Source
 from keyshared.sources import FileSource, SourceError
-from keyshared.sources.dead_letters import DeadLetterFile
+from keyshared.sources.dead_letters import DeadLetterFile, as_json, record_of
 
 _SELECTORS: dict[str, Callable[[], Selector[Any]]] = {"ring": HashRing, "balanced": Balanced}
 _FAILURES_NAMED = 10
@@ -33,7 +37,9 @@ _WARNING_WIDTH = 1000
 @dataclass(frozen=True, kw_only=True)
 class Job:
     source: str
-    key: str
+    url: BrokerUrl | None
+    config: str | None
+    key: str | None
     file_format: str | None
     checkpoint: str | None
     handler: str | None
@@ -49,20 +55,24 @@ class Job:
     metrics_host: str
     metrics_port: int | None
 
+    @property
+    def is_resumable(self) -> bool:
+        return self.url is not None or self.checkpoint is not None
+
 
 def run_job(job: Job) -> Status:
     # Before the handler is imported, since importing it may print.
     screen = Screen()
     results = ResultWriter(screen)
     screen.capture_prints()
-    _show_pool_warnings()
 
+    broker = None if job.url is None else Broker(job.url, job.config)
+    hide_values = str if broker is None else broker.hide_values
+    _show_warnings(hide_values)
     try:
-        source = FileSource(
-            job.source, key=job.key, format=job.file_format, checkpoint=job.checkpoint
-        )
-    except SourceError as error:
-        raise CommandError(str(error)) from error
+        source: Source = _file_source(job) if broker is None else broker.source(job.key)
+    except (SourceError, TypeError) as error:  # The second: a setting has the wrong type.
+        raise CommandError(hide_values(str(error))) from None
 
     handler: Callable[[Message], Any]
     command = shell.ShellCommand(job.command or "")
@@ -72,7 +82,7 @@ def run_job(job: Job) -> Status:
     else:
         handler, retry = command.handle, Retry(attempts=job.attempts, on=shell.RETRIED)
 
-    outcomes = _Outcomes(job, results)
+    outcomes = _Outcomes(job, results, source)
     pool = Pool(
         handler,
         workers=job.workers,
@@ -89,6 +99,8 @@ def run_job(job: Job) -> Status:
     signals = StopOnSignals(pool, last_act=command.kill_all)
 
     def share_of(stats: Stats) -> float | None:
+        if not isinstance(source, FileSource):
+            return None
         return share_done(stats, source._progress(), outcomes.highest_position)
 
     stuck = StuckKeys(pool)
@@ -102,14 +114,24 @@ def run_job(job: Job) -> Status:
                 show_progress(screen, pool, stuck, share_of, signals),
             ):
                 pool.run(source)
+        except SourceError as error:
+            fault = CommandError(hide_values(str(error)))
         # The last two: a worker could not start, or the spill could not be read.
-        except (HandlerError, SourceError, CommandError, RuntimeError, OSError) as error:
+        except (HandlerError, CommandError, RuntimeError, OSError) as error:
             fault = error
         finally:
             command.kill_all()
         seconds = time.monotonic() - started
 
-    return _conclude(job, pool, outcomes.tally, seconds, fault, interrupted=signals.received)
+    return _conclude(job, pool, outcomes, seconds, fault, interrupted=signals.received)
+
+
+def _file_source(job: Job) -> FileSource:
+    if holds_broker_letters(job.source):
+        return ReplaySource(job.source, key=job.key, checkpoint=job.checkpoint)
+    if job.key is None:
+        raise CommandError("give --key FIELD, the column or field whose rows must stay in order")
+    return FileSource(job.source, key=job.key, format=job.file_format, checkpoint=job.checkpoint)
 
 
 def _metrics(job: Job, pool: Pool, stuck: StuckKeys) -> contextlib.AbstractContextManager[None]:
@@ -123,27 +145,32 @@ def _metrics(job: Job, pool: Pool, stuck: StuckKeys) -> contextlib.AbstractConte
 def _conclude(
     job: Job,
     pool: Pool,
-    tally: KeyTally,
+    outcomes: "_Outcomes",
     seconds: float,
     fault: Exception | None,
     *,
     interrupted: bool,
 ) -> Status:
     """Write the report, unless nothing ran, and then the line that says how the run ended."""
-    stats = pool.stats()
+    stats = replace(pool.stats(), lag=outcomes.last_lag)
     failed = int(isinstance(fault, HandlerError) and job.on_failure == "stop")
     if stats.finished or stats.skipped or stats.held or failed or fault is None:
-        write_report(stats, tally, failed=failed, seconds=seconds)
+        write_report(stats, outcomes.tally, failed=failed, seconds=seconds)
 
     for lane in pool.lanes(state="held", limit=_FAILURES_NAMED) if stats.held else ():
         if lane.error is not None:
             say(describe_failure(lane, lane.error))
 
     if isinstance(fault, HandlerError):
-        say(describe_failure(fault.message, fault.__cause__ or fault) if failed else str(fault))
+        line = describe_failure(fault.message, fault.__cause__ or fault) if failed else str(fault)
+        if failed and job.url is not None:  # Unlike a file's row, it cannot be edited.
+            line += "; the next run meets it again, and --dead-letter FILE would set it aside"
+        say(line)
         return Status.FAILED
     if fault is not None:
         raise CommandError(str(fault)) from fault
+    if stats.skipped and job.dead_letter and job.url is not None:  # Its run has no other end.
+        say(f"the skipped messages are in {job.dead_letter}; give it as SOURCE to try them again")
     if interrupted:
         say(f"interrupted; {_how_to_resume(job)}")
         return Status.INTERRUPTED
@@ -159,10 +186,12 @@ def _conclude(
 class _Outcomes:
     """The pool's callbacks: where results and skipped rows go."""
 
-    def __init__(self, job: Job, results: ResultWriter) -> None:
+    def __init__(self, job: Job, results: ResultWriter, source: Source) -> None:
         self.tally = KeyTally()
         self.highest_position = 0
+        self.last_lag: int | None = None
         self._job = job
+        self._source = source
         self._results = results
         self._dead_letters: DeadLetterFile | None = None
         self._skipped = 0
@@ -182,8 +211,7 @@ class _Outcomes:
         self._skipped += 1
         if self._dead_letters is None:
             # This line is all that remains of the row, so it holds the whole of it.
-            row = msgspec.json.encode(message.value).decode()
-            say(f"skipped {name_message(message)}: {describe_error(error)}; its row was {row}")
+            say(f"skipped {name_message(message)}: {describe_error(error)}; {_content(message)}")
         else:
             self._dead_letters.write(message, error)
             if self._skipped <= _FAILURES_NAMED:
@@ -193,7 +221,8 @@ class _Outcomes:
         self._count(message)
 
     def before_commit(self) -> None:
-        if self._job.checkpoint:
+        self.last_lag = self._source.lag()  # For the report: a closed source no longer knows.
+        if self._job.is_resumable:
             self._results.sync()
         if self._dead_letters is not None:
             self._dead_letters.sync()
@@ -203,18 +232,29 @@ class _Outcomes:
         self.highest_position = max(self.highest_position, message.position)
 
 
+def _content(message: Message) -> str:
+    if (record := record_of(message)) is None:
+        return f"its row was {msgspec.json.encode(message.value).decode()}"
+    whole = {"key": as_json(record.key), "value": as_json(record.value)}
+    return f"its record was {msgspec.json.encode(whole).decode()}"
+
+
 def _how_to_resume(job: Job) -> str:
-    if job.checkpoint:
+    if job.is_resumable:
         return "run the same command to resume"
     return "without --checkpoint, the next run starts from the first row"
 
 
 class _WarningLines(logging.Handler):
+    def __init__(self, hide_values: Callable[[str], str]) -> None:
+        super().__init__(logging.WARNING)
+        self._hide_values = hide_values
+
     def emit(self, record: logging.LogRecord) -> None:
-        say(shorten(record.getMessage(), _WARNING_WIDTH))
+        say(shorten(self._hide_values(record.getMessage()), _WARNING_WIDTH))
 
 
-def _show_pool_warnings() -> None:
+def _show_warnings(hide_values: Callable[[str], str]) -> None:
     logger = logging.getLogger("keyshared")
-    logger.addHandler(_WarningLines(logging.WARNING))
+    logger.addHandler(_WarningLines(hide_values))
     logger.propagate = False

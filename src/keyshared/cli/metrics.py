@@ -42,6 +42,11 @@ def _address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def _label(key: object) -> str:
+    text = key.decode(errors="backslashreplace") if isinstance(key, bytes) else str(key)
+    return "" if key is None else printable(shorten(text, _LABEL_WIDTH))
+
+
 class RunCollector(Collector):
     """A scrape costs the same however many keys there are: it never looks at the lanes itself."""
 
@@ -67,6 +72,9 @@ class RunCollector(Collector):
             ("stuck_keys", "Stuck keys, among the 500 that have waited longest.", len(lanes)),
         ]:
             yield GaugeMetricFamily(f"keyshared_{name}", text, value)
+        if stats.lag is not None:
+            text = "Messages at the broker or in its client that were not read yet."
+            yield GaugeMetricFamily("keyshared_lag_messages", text, stats.lag)
 
         named = self._name(lanes)
         for name, text, field in [
@@ -83,7 +91,7 @@ class RunCollector(Collector):
         """Of keys that read the same once shortened, the oldest: a series must not repeat."""
         named: dict[str, Lane] = {}
         for lane in lanes[:_KEYS_AT_ONCE]:
-            label = "" if lane.key is None else printable(shorten(str(lane.key), _LABEL_WIDTH))
+            label = _label(lane.key)
             if label in self._labels or len(self._labels) < _KEYS_IN_A_RUN:
                 self._labels.add(label)
                 named.setdefault(label, lane)

@@ -135,6 +135,8 @@ def _describe(stats: Stats, share: float | None, elapsed: float, stuck: int) -> 
         f"{stats.finished / elapsed:,.0f}/s",
         _clock(elapsed),
     ]
+    if stats.lag is not None:
+        parts.append(f"lag {stats.lag:,}")
     if stats.retries:
         parts.append(count_of(stats.retries, "retry", "retries"))
     if stats.skipped:

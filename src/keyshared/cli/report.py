@@ -16,6 +16,7 @@ def write_report(stats: Stats, tally: KeyTally, *, failed: int, seconds: float) 
         "Retries": f"{stats.retries:,}",
         "Failures": _failures(stats, failed),
         "Held keys": _held_keys(stats),
+        "Lag": "" if stats.lag is None else f"{count_of(stats.lag, 'message')} not yet read",
         "Hottest": _hottest(tally),
     }
     for label, text in rows.items():
@@ -47,7 +48,7 @@ def _held_keys(stats: Stats) -> str:
 def _hottest(tally: KeyTally) -> str:
     bound = "" if tally.exact else "at least "
     return ", ".join(
-        f"{quote_key(key)} ({bound}{count:,})"
+        f"{quote_key(key.encode(errors='surrogateescape'))} ({bound}{count:,})"
         for key, count in tally.hottest(_KEYS_NAMED)
         if count > 1
     )

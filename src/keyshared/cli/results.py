@@ -13,6 +13,7 @@ from keyshared import Message
 from keyshared.cli.failures import name_message
 from keyshared.cli.status import CommandError
 from keyshared.cli.terminal import Screen
+from keyshared.sources.dead_letters import as_json
 
 _STDOUT, _STDERR = 1, 2
 # JSON escapes the controls below U+0020. A terminal also obeys U+0080 to U+009F.
@@ -36,7 +37,10 @@ class ResultWriter:
         self._encode = msgspec.json.Encoder(enc_hook=_to_builtin).encode
 
     def write(self, message: Message, result: object) -> None:
-        record = {"key": message.key, "position": message.position, "result": result}
+        record = {"key": as_json(message.key)}
+        if message.partition is not None:
+            record["partition"] = message.partition
+        record |= {"position": message.position, "result": result}
         try:
             line = self._encode(record) + b"\n"
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -52,7 +56,7 @@ class ResultWriter:
             self._send(line)
 
     def sync(self) -> None:
-        """Put the lines on disk, so that a checkpoint never outlives them in a power cut."""
+        """Put the lines on disk, so that saved progress never outlives them in a power cut."""
         if self._is_file:
             try:
                 os.fsync(self._fd)

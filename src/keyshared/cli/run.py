@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from keyshared.cli.broker_url import BrokerUrl, parse_url
 from keyshared.cli.status import CommandError
 
 WORKERS_LIMIT = 10_000
@@ -19,12 +20,17 @@ def run(
         str,
         Argument(
             metavar="SOURCE",
-            help="A CSV, TSV or JSON Lines file, also as .gz or .zip; - for standard input.",
+            help="A CSV, TSV or JSON Lines file, also as .gz or .zip; - for standard input; "
+            "kafka://HOST:PORT/TOPIC?group=NAME; or pulsar://HOST:PORT/TOPIC?subscription=NAME.",
         ),
     ],
     key: Annotated[
         str | None,
-        Option(metavar="FIELD", help="The column or dotted JSON field whose rows stay in order."),
+        Option(
+            metavar="FIELD",
+            help="The column or dotted JSON field whose rows stay in order. "
+            "With a broker, the default is the message's own key.",
+        ),
     ] = None,
     handler: Annotated[
         str | None,
@@ -35,8 +41,8 @@ def run(
         Option(
             "--exec",
             metavar="COMMAND",
-            help="A shell command to run for each row. It gets the row as JSON on standard "
-            "input, and the key in $KEYSHARED_KEY.",
+            help="A shell command to run for each row. It gets the row as JSON, or a broker's "
+            "value as it is, on standard input, and the key in $KEYSHARED_KEY.",
         ),
     ] = None,
     workers: Annotated[
@@ -78,6 +84,10 @@ def run(
         str | None,
         Option("--format", metavar="FORMAT", help="csv, tsv or jsonl, if SOURCE does not show it."),
     ] = None,
+    config: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Settings for a broker's client, as name=value lines."),
+    ] = None,
     metrics_port: Annotated[
         int | None,
         Option(metavar="PORT", help="Serve Prometheus metrics here; 0 takes any free port."),
@@ -87,15 +97,15 @@ def run(
         Option(metavar="HOST", help=f"The address for the metrics. The default is {LOOPBACK}."),
     ] = None,
 ) -> None:
-    """Handle a file's rows in parallel, and in order for each key.
+    """Handle a file's rows or a broker's messages in parallel, and in order for each key.
 
     Each result is a JSON line on standard output. Progress and the report go to standard error.
 
     Exit status: 0 all finished, 1 some message failed or is held, 2 bad usage or input,
     130 interrupted.
     """
-    if key is None:
-        raise CommandError("give --key FIELD, the column or field whose rows must stay in order")
+    url = parse_url(source)
+    _check_source_flags(url, config, checkpoint, file_format)
     if (handler is None) == (command is None):
         raise CommandError("give exactly one of --handler module:function and --exec 'COMMAND'")
     if command is not None and not command.strip():
@@ -111,12 +121,18 @@ def run(
     if rate is not None and not 0 < rate < math.inf:
         raise CommandError(f"--rate must be a number of calls a second above 0, not {rate:g}")
     _check_metrics(metrics_host, metrics_port)
-    _check_files(source, {"--dead-letter": dead_letter, "--checkpoint": checkpoint})
+    outputs = {"--dead-letter": dead_letter, "--checkpoint": checkpoint}
+    if url is None:
+        _check_files({"the input": 0 if source == "-" else source}, outputs)
+    else:
+        _check_files({"--config": config} if config else {}, outputs)
 
     from keyshared.cli.job import Job, run_job
 
     job = Job(
         source=source,
+        url=url,
+        config=config,
         key=key,
         file_format=file_format and file_format.lower(),
         checkpoint=checkpoint,
@@ -136,6 +152,21 @@ def run(
     raise typer.Exit(run_job(job))
 
 
+def _check_source_flags(
+    url: BrokerUrl | None, config: str | None, checkpoint: str | None, file_format: str | None
+) -> None:
+    if url is None:
+        if config is not None:
+            raise CommandError("--config goes with a kafka:// or pulsar:// SOURCE, not with a file")
+    elif checkpoint is not None:
+        keeper = "group" if url.engine == "kafka" else "subscription"
+        raise CommandError(f"--checkpoint is for files; the broker saves the {keeper}'s progress")
+    elif file_format is not None:
+        raise CommandError("--format is for files; a broker's values are bytes, or JSON with --key")
+    elif config in ("", "-"):
+        raise CommandError(f"--config needs the name of a file, such as /dev/stdin, not {config!r}")
+
+
 def _check_metrics(host: str | None, port: int | None) -> None:
     if port is not None and not 0 <= port <= 65535:
         raise CommandError(f"--metrics-port must be from 0 to 65535, not {port}")
@@ -145,16 +176,13 @@ def _check_metrics(host: str | None, port: int | None) -> None:
         raise CommandError("--metrics-host needs an address, but it is empty")
 
 
-def _check_files(source: str, outputs: dict[str, str | None]) -> None:
+def _check_files(inputs: dict[str, str | int], outputs: dict[str, str | None]) -> None:
     """Refuse to write one file in two roles, or to write the one that is being read."""
     try:
         os.fstat(1)
     except OSError:
         raise CommandError("standard output is closed; to drop results use >/dev/null") from None
-    files: dict[str, str | int] = {
-        "the input": 0 if source == "-" else source,
-        "standard output": 1,
-    }
+    files = inputs | {"standard output": 1}
     for flag, path in outputs.items():
         if path in ("", "-"):
             raise CommandError(f"{flag} needs the name of a file, not {path!r}")
@@ -165,7 +193,8 @@ def _check_files(source: str, outputs: dict[str, str | None]) -> None:
     for role, file in files.items():
         identity = _identity(file)
         if identity is not None and roles.setdefault(identity, role) != role:
-            name = file if isinstance(file, str) else source
+            names = (file, files[roles[identity]])
+            name = next((name for name in names if isinstance(name, str)), "-")
             raise CommandError(f"{role} and {roles[identity]} are the same file: {name}")
 
 

@@ -11,6 +11,7 @@ import msgspec
 from keyshared import Message
 from keyshared.cli.terminal import write_line
 from keyshared.pool.keys import key_bytes
+from keyshared.sources.dead_letters import record_of
 
 OUTPUT_LIMIT = 16 * 2**20
 KEY_LIMIT = 100_000  # Linux refuses an environment variable of 128 KiB.
@@ -38,7 +39,10 @@ class ShellCommand:
         self._running: set[_Call] = set()
 
     async def handle(self, message: Message) -> str | None:
-        call = _Call(msgspec.json.encode(message.value) + b"\n")
+        record = record_of(message)
+        call = _Call(
+            msgspec.json.encode(message.value) + b"\n" if record is None else record.value or b""
+        )
         starting = asyncio.ensure_future(
             asyncio.get_running_loop().subprocess_shell(
                 lambda: call,
@@ -69,10 +73,17 @@ class ShellCommand:
 
 def _variables(message: Message) -> dict[bytes, bytes]:
     encoded = b"" if message.key is None else key_bytes(message.key)
+    # No variable can hold a NUL, yet most binary keys have one: Avro's, and Kafka's integers.
+    in_hex = isinstance(message.key, bytes) and b"\0" in encoded
+    if in_hex:
+        encoded = encoded.hex().encode()
     if b"\0" in encoded or len(encoded) > KEY_LIMIT:
         raise ShellError(f"KEYSHARED_KEY cannot hold a NUL, or more than {KEY_LIMIT:,} bytes")
     return {
         b"KEYSHARED_KEY": encoded,
+        b"KEYSHARED_KEY_IS_HEX": b"1" if in_hex else b"",
+        b"KEYSHARED_TOMBSTONE": b"1" if message.value is None else b"",
+        b"KEYSHARED_PARTITION": (message.partition or "").encode(),
         b"KEYSHARED_POSITION": b"%d" % message.position,
         b"KEYSHARED_ATTEMPT": b"%d" % message.attempt,
     }

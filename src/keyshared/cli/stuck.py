@@ -53,7 +53,7 @@ class StuckKeys:
         for lane in self._pool.lanes(limit=_LANES_EXAMINED):
             if lane.state == "waiting" and lane.error is None:
                 continue
-            message = (lane.key, lane.position)
+            message = (lane.key, lane.partition, lane.position)
             since = first_seen[message] = self._first_seen.get(message, now)
             if now - since >= (self._long_call if lane.error is None else _FAILED_FOR):
                 stuck.append(lane)

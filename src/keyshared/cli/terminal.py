@@ -27,6 +27,12 @@ def shorten(text: str, width: int) -> str:
 
 
 def quote_key(key: object) -> str:
+    """A key of bytes is quoted as text where it is UTF-8."""
+    if isinstance(key, bytes):
+        try:
+            key = key.decode()
+        except UnicodeDecodeError:
+            return shorten(repr(key), _KEY_WIDTH)
     return repr(shorten(key, _KEY_WIDTH) if isinstance(key, str) else key)
 
 

@@ -1,0 +1,56 @@
+"""A broker's dead letters as a SOURCE: the handler gets what the broker would give it."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Generator
+from pathlib import Path
+
+import msgspec
+
+from keyshared import Message
+from keyshared.sources import FileSource, dead_letters
+from keyshared.sources.chunks import Input
+from keyshared.sources.decoding import Decoder
+from keyshared.sources.errors import broken_row
+from keyshared.sources.lines import read_lines
+
+_HEAD_BYTES = 4096
+
+
+def holds_broker_letters(source: str) -> bool:
+    """Judged by the first line, and so never of a pipe, which can be read only once."""
+    try:
+        if source == "-" or not Path(source).is_file():
+            return False
+        with Path(source).open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+    except OSError:
+        return False
+    return dead_letters.is_from_broker(head.decode("utf-8-sig", "replace").lstrip())
+
+
+class ReplaySource(FileSource):
+    def __init__(self, path: str, *, key: str | None, checkpoint: str | None) -> None:
+        # The base class uses the key only to tell a checkpoint's key from another.
+        super().__init__(path, key=key or (lambda row: None), checkpoint=checkpoint)
+        self._decoder = Decoder(key, None)
+
+    def _messages(self, source: Input) -> contextlib.closing[Generator[Message, None, None]]:
+        return contextlib.closing(self._replay(source))
+
+    def _replay(self, source: Input) -> Generator[Message, None, None]:
+        with contextlib.closing(source.chunks()) as chunks:
+            lines = itertools.chain.from_iterable(read_lines(chunks, source.name, is_pipe=False))
+            letters = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+            for position, (number, line) in enumerate(letters):
+                try:
+                    record = dead_letters.read_record(json.loads(line))
+                except (ValueError, RecursionError) as error:
+                    if dead_letters.is_torn(line):
+                        return
+                    is_syntax = isinstance(error, json.JSONDecodeError | RecursionError)
+                    problem = "not valid JSON" if is_syntax else error
+                    raise broken_row(source.name, number, problem) from None
+                message = self._decoder.message(record.key, record.value, position, record, "")
+                yield msgspec.structs.replace(message, partition=None)
