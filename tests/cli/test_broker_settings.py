@@ -162,6 +162,13 @@ def test_a_setting_that_pulsars_client_cannot_take(settings, name):
     assert f"line 1: {name} " in refusal(pulsar_options, settings(f"{name}={SECRET}"))
 
 
+@pytest.mark.parametrize("name", ["logger", "stats_cb", "consumer.key_shared_policy"])
+def test_a_setting_that_takes_an_object(settings, tmp_path, name):
+    settings(f"{name}={SECRET}")
+    url, path = parse_url("kafka://127.0.0.1:1/x?group=g"), str(tmp_path / "client.properties")
+    assert f"line 1: {name} takes a Python object" in refusal(Broker, url, path)
+
+
 def test_values_are_hidden_but_the_error_still_reads(settings, tmp_path):
     settings(f"debug={SECRET}\nsecurity.protocol=SSL\nclient.id=billing\nretries=127")
     broker = Broker(

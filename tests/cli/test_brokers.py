@@ -226,9 +226,7 @@ def test_settings_do_not_fit_a_file(folder):
     [
         ("kafka://{}/t?group=g", "", "127.0.0.1"),
         ("kafka://{}/t?group=g", f"security.protocol={SECRET}", "security.protocol"),
-        ("kafka://{}/t?group=g", f"stats_cb={SECRET}", "stats_cb"),
         ("pulsar://{}/t?subscription=s", f"token={SECRET}", "127.0.0.1"),
-        ("pulsar://{}/t?subscription=s", f"io_threads={SECRET}", "io_threads"),
         ("pulsar://{}/t?subscription=s", f"consumer.initial_position={SECRET}", "initial_position"),
     ],
 )

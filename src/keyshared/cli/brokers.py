@@ -7,8 +7,7 @@ from typing import Any
 from keyshared.cli.broker_url import BrokerUrl
 from keyshared.cli.properties import Property, read_properties
 from keyshared.pool.source import Source
-from keyshared.sources import KafkaSource
-from keyshared.sources.pulsar import PulsarSource
+from keyshared.sources import KafkaSource, PulsarSource
 
 _JAVA_ONLY = {
     "sasl.jaas.config": "set sasl.username and sasl.password instead",
@@ -23,6 +22,7 @@ _JAVA_ONLY = {
     "ssl.protocol": "remove it",
     "ssl.enabled.protocols": "remove it",
 }
+_PYTHON_OBJECT = re.compile(r"logger|on_commit|.*_cb|(consumer\.)?key_shared_policy")
 _PULSAR_TEXT = re.compile(r"token|.*_(name|file|path)")
 # Words that errors use in their own right, and that give nothing away.
 _COMMON_VALUE = re.compile(
@@ -35,6 +35,9 @@ class Broker:
     def __init__(self, url: BrokerUrl, config: str | None) -> None:
         self._url = url
         self._settings = [] if config is None else read_properties(config)
+        for setting in self._settings:
+            if _PYTHON_OBJECT.fullmatch(setting.name):
+                raise setting.refusal("takes a Python object, which a file cannot give")
 
     def source(self, key: str | None) -> Source:
         url = self._url
