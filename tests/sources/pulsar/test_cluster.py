@@ -75,8 +75,8 @@ def test_each_form_of_a_token_logs_in(strict_pulsar, tmp_path):
     ("name", "secret", "cause"),
     [
         ("orders", b"another secret" * 3, "the login was refused"),
-        ("missing", SECRET, "the topic does not exist"),
-        ("no/such/namespace", SECRET, "the topic does not exist"),
+        ("missing", SECRET, "missing'.*the topic does not exist"),
+        ("no/such/namespace", SECRET, "such/namespace'.*the topic does not exist"),
     ],
     ids=["login", "topic", "namespace"],
 )
@@ -84,10 +84,18 @@ def test_a_refusal_is_named_before_any_timeout(strict_pulsar, name, secret, caus
     options = {"token": token_signed_by(secret), "operation_timeout_seconds": 30}
     source = PulsarSource(strict_pulsar.url, name, subscription="work", client_options=options)
     began = time.monotonic()
-    with pytest.raises(SourceError, match=f"{name}.*{cause}") as refusal:
+    with pytest.raises(SourceError, match=cause) as refusal:
         consume(source, 1)
     assert time.monotonic() - began < 30
     assert options["token"] not in str(refusal.value)
+
+
+def test_a_refused_login_that_only_the_client_can_make_is_suspected(strict_pulsar):
+    login = pulsar.AuthenticationToken(token_signed_by(b"another secret" * 3))
+    options = {"authentication": login, "operation_timeout_seconds": 1}
+    source = PulsarSource(strict_pulsar.url, "orders", subscription="work", client_options=options)
+    with pytest.raises(SourceError, match="the login may have been refused"):
+        consume(source, 1)
 
 
 def test_a_restart_is_waited_for_with_one_warning(strict_pulsar, caplog):

@@ -2,6 +2,9 @@
 
 import logging
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -67,3 +70,34 @@ def test_topics_that_move_again_and_again_repeat_nothing(real_pulsar):
                 real_pulsar.admin("PUT", f"persistent/public/default/{topic.name}/unload")
             run.wait_for(20_000)
     assert list(run.by_key().values()) == [list(range(1000))] * 20
+
+
+def test_a_stop_gives_up_on_a_broker_that_hangs_and_says_so(own_topic, caplog, monkeypatch):
+    monkeypatch.setattr("keyshared.sources.pulsar.feed.CLOSE_PATIENCE", 0.1)
+    own_topic.publish([("k", b"0")])
+    with running(own_topic.source(client_options={"operation_timeout_seconds": 600})) as run:
+        run.wait_for(1)
+        own_topic.broker.process.send_signal(signal.SIGSTOP)
+    own_topic.broker.process.send_signal(signal.SIGCONT)
+    [warning] = warnings_in(caplog)
+    assert "did not confirm the last acks" in warning
+
+
+def test_a_process_that_is_stopped_while_it_connects_exits_cleanly():
+    program = """if True:
+        import socket, threading, pulsar
+        from keyshared import Pool
+        from keyshared.sources.pulsar import PulsarSource
+
+        def stop_when_the_client_has_dialled():
+            connections.extend([silent.accept(), silent.accept()])
+            pool.stop()
+
+        pool, silent, connections = Pool(print), socket.create_server(("127.0.0.1", 0)), []
+        threading.Thread(target=stop_when_the_client_has_dialled).start()
+        url = f"pulsar://127.0.0.1:{silent.getsockname()[1]}"
+        login = {"authentication": pulsar.AuthenticationToken("token")}
+        pool.run(PulsarSource(url, "orders", subscription="work", client_options=login))
+    """
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True)
+    assert (ran.returncode, ran.stderr) == (0, b"")

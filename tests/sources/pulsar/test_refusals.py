@@ -1,14 +1,21 @@
 """Arguments and brokers that a run cannot start with."""
 
+import contextlib
 import re
 import socket
+import socketserver
+import ssl
+import subprocess
 import sys
+import threading
 
 import pulsar
 import pytest
 
+from keyshared.broker.protocol import NO_REQUEST, Type
 from keyshared.sources import SourceError
 from keyshared.sources.pulsar import PulsarSource
+from tests.broker.raw import frame
 from tests.broker.server import wait_until
 from tests.sources.pulsar.support import Topic, consume, running
 
@@ -107,6 +114,47 @@ def test_a_server_that_says_nothing_is_given_up(port):
     impatient = {"operation_timeout_seconds": 1, "connection_timeout_ms": 200}
     with pytest.raises(SourceError, match="no usable answer"):
         consume(source_at(port, client_options=impatient), 1)
+
+
+@pytest.fixture
+def refusing_tls_server(tmp_path):
+    """Its URL, its certificate, and the frames that it got. It refuses every login."""
+    key, certificate, frames = tmp_path / "key.pem", tmp_path / "certificate.pem", []
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=broker"
+    files = ["-keyout", key, "-out", certificate, "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(["openssl", *request.split(), *files], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+
+    def refuse(connection, *_):
+        with contextlib.suppress(OSError), context.wrap_socket(connection, True) as secured:
+            frames.append(secured.recv(1000))
+            secured.sendall(frame(Type.ERROR, request_id=NO_REQUEST, error=3, message=SECRET))
+
+    with socketserver.TCPServer(("127.0.0.1", 0), refuse) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"pulsar+ssl://127.0.0.1:{server.server_address[1]}", certificate, frames
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("login", "said"), [({"token": SECRET}, "the login was refused"), ({}, "it needs a login")]
+)
+def test_a_refused_login_is_named(refusing_tls_server, login, said):
+    url, certificate, frames = refusing_tls_server
+    options = login | {"tls_trust_certs_file_path": certificate}
+    with pytest.raises(SourceError, match=said) as refusal:
+        consume(PulsarSource(url, "orders", subscription="work", client_options=options), 1)
+    assert SECRET not in str(refusal.value)
+    assert [SECRET.encode() in each for each in frames] == [bool(login)]
+
+
+def test_an_untrusted_certificate_is_named_and_gets_no_token(refusing_tls_server):
+    url, _, frames = refusing_tls_server
+    options = {"token": SECRET, "operation_timeout_seconds": 1}
+    with pytest.raises(SourceError, match=r"its certificate was not accepted: self.signed"):
+        consume(PulsarSource(url, "orders", subscription="work", client_options=options), 1)
+    assert not any(frames)
 
 
 def test_an_invalid_topic_name_is_named(broker):

@@ -6,6 +6,7 @@ import msgspec
 import pulsar  # type: ignore[import-untyped]
 
 from keyshared.sources.pulsar.raw import RawMessage
+from keyshared.sources.pulsar.varints import varints
 
 # A position reads in decimal as the ledger, 12 digits of entry, and 7 of index in the batch.
 ENTRIES_PER_LEDGER = 10**12
@@ -75,12 +76,5 @@ def entry_of(message_id: Any) -> int:
 
 def _batch_size(message_id: Any) -> int:
     """The client shows it only in an id's protobuf form: for a batch, a row of tagged varints."""
-    numbers: list[int] = []
-    number = shift = 0
-    for byte in message_id.serialize():
-        number |= (byte & 0x7F) << shift
-        shift += 7
-        if byte < 0x80:
-            numbers.append(number)
-            number = shift = 0
+    numbers = varints(message_id.serialize())
     return dict(zip(numbers[::2], numbers[1::2], strict=True))[_BATCH_SIZE_TAG]

@@ -12,15 +12,16 @@ from keyshared.pool.source import Commit, Host
 from keyshared.sources.decoding import Decoder
 from keyshared.sources.errors import SourceError
 from keyshared.sources.pulsar.deliveries import Delivery
+from keyshared.sources.pulsar.options import Settings
 from keyshared.sources.pulsar.raw import is_encrypted, key_of, value_of
 from keyshared.sources.pulsar.receiver import Receiver
-from keyshared.sources.pulsar.session import Session, Settings
+from keyshared.sources.pulsar.session import Session
 from keyshared.sources.pulsar.tracker import Tracker
 
 ACK_SLICE = 0.002  # Acks only join the client's queue, so the loop makes them, this long at a time.
 AGE_INTERVAL = 30.0  # An ack is remembered for one to two of these, not counting outages.
 DRAIN_PATIENCE = 30.0  # For running calls, when their connection is lost.
-CLOSE_PATIENCE = 15.0
+CLOSE_PATIENCE = 10.0
 
 
 @dataclass(eq=False)
@@ -53,7 +54,7 @@ class Feed:
         try:
             await asyncio.wrap_future(self._session.opened)
         except BaseException:
-            await self.close(patience=1.0)
+            await self._end(patience=0)
             raise
 
     async def read(self, limit: int) -> list[Message]:
@@ -94,6 +95,8 @@ class Feed:
         return send
 
     def lag(self) -> int | None:
+        if not self._session.opened.done():
+            return None
         total = len(self._unread)
         for partition in list(self._partitions.values()):
             if partition.receiver.is_idle and partition.tracker.is_empty:
@@ -103,13 +106,20 @@ class Feed:
             total += lag
         return total
 
-    async def close(self, patience: float = CLOSE_PATIENCE) -> None:
+    async def close(self) -> None:
+        await self._end(CLOSE_PATIENCE)
+        if not self._session.has_left:
+            log.warning("Pulsar at %s did not confirm the last acks; they may be lost", self._url)
+
+    async def _end(self, patience: float) -> None:
         self._is_closed = True
         self._aging.cancel()
         for task in self._tasks:
             task.cancel()
         self._session.stop()
         await asyncio.wait([asyncio.wrap_future(self._session.closed)], timeout=patience)
+        if not self._session.closed.done():
+            await asyncio.to_thread(self._session.abort)
         self._deliveries.clear()
 
     # For the session's threads

@@ -9,6 +9,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,24 @@ _CONSUMER_REFUSED = {
     "is_read_compacted": "Pulsar does not allow it with Key_Shared",
     "schema": "values are bytes; use decode",
 }
+
+
+@dataclass(frozen=True)
+class Settings:
+    url: str
+    addresses: list[tuple[str, int]]
+    topics: list[str]
+    subscription: str
+    client_options: dict[str, Any] = field(repr=False)
+    consumer_options: dict[str, Any] = field(repr=False)
+
+
+class TokenLogin(pulsar.AuthenticationToken):  # type: ignore[misc]
+    """Unlike the client's own, it lets the greeting have the token."""
+
+    def __init__(self, token: Callable[[], str]) -> None:
+        super().__init__(token)
+        self.token = token
 
 
 def addresses(url: str) -> list[tuple[str, int]]:
@@ -192,10 +211,10 @@ def _login(name: str, value: Any) -> Any:
             raise SourceError("oauth2 in client_options must map text to text")
         return pulsar.AuthenticationOauth2(json.dumps(value))
     if name == "token":
-        if not isinstance(value, str) or not value.strip():
-            raise SourceError("token in client_options must be text, and not empty")
-        return pulsar.AuthenticationToken(value.strip())
-    return pulsar.AuthenticationToken(_TokenFile(Path(value).absolute()))
+        if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
+            raise SourceError("token in client_options must be text, on one line")
+        return TokenLogin(lambda: str(value).strip())
+    return TokenLogin(_TokenFile(Path(value).absolute()))
 
 
 class _TokenFile:

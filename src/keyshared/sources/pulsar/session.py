@@ -1,28 +1,29 @@
 """Owns the client, on a thread: every call that waits for the broker is made here."""
 
+import atexit
 import contextlib
-import socket
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from concurrent.futures import Future, wait
 from typing import Any
 
 import pulsar  # type: ignore[import-untyped]
 
 from keyshared.pool.control import log
 from keyshared.sources.errors import SourceError
+from keyshared.sources.pulsar.greeting import greet
+from keyshared.sources.pulsar.options import Settings
 from keyshared.sources.pulsar.receiver import Listener, Receiver
 
 PARTITIONS_MAX = 1_000  # Each has a thread.
-DIAL_PATIENCE = 5.0
+ABORT_PATIENCE = 2.0
 SURVEY_INTERVAL = 1.0
 DISCOVERY_INTERVAL = 60.0
 
 _NO_ANSWER = (
-    "no usable answer; check that it is a Pulsar broker, and its TLS settings and advertised "
-    "address (log_file in client_options gives the client's log)"
+    "no usable answer; the login may have been refused, or the TLS settings or the broker's "
+    "advertised address be wrong (log_file in client_options gives the client's log)"
 )
 _CAUSES = {
     "AuthenticationError": "the login was refused",
@@ -36,36 +37,41 @@ _CAUSES = {
 }
 
 
-@dataclass(frozen=True)
-class Settings:
-    url: str
-    addresses: list[tuple[str, int]]
-    topics: list[str]
-    subscription: str
-    client_options: dict[str, Any] = field(repr=False)
-    consumer_options: dict[str, Any] = field(repr=False)
-
-
 class Session:
     def __init__(self, settings: Settings, listener: Listener) -> None:
         self._settings = settings
         self._listener = listener
+        self._client: Any = None
         self._receivers: dict[str, Receiver] = {}
+        self._suspicion: str | None = None  # Why the client may get no answer.
         self._stopping = threading.Event()
+        self.has_left = False  # The broker has confirmed it, or was not connected.
         self.opened: Future[None] = Future()
         self.closed: Future[None] = Future()
         for future in (self.opened, self.closed):
             future.set_running_or_notify_cancel()  # Whoever waits cannot cancel it.
+        atexit.register(self.abort)  # A thread that is inside the client would crash the exit.
         threading.Thread(target=self._run, name="keyshared-pulsar", daemon=True).start()
 
     def stop(self) -> None:
+        """Send the last acks, and leave."""
         self._stopping.set()
+
+    def abort(self) -> None:
+        """Cut short whatever waits for the broker. Blocks for a moment."""
+        self.stop()
+        if (client := self._client) is not None:
+            client.shutdown()
+            wait([self.closed], ABORT_PATIENCE)
 
     def _run(self) -> None:
         try:
-            self._dial()
+            self._suspicion = greet(self._settings)
+            if self._stopping.is_set():
+                return
             with self._naming_errors("connect to Pulsar"):
                 client = pulsar.Client(self._settings.url, **self._settings.client_options)
+            self._client = client
             try:
                 self._subscribe(client)
                 self.opened.set_result(None)
@@ -78,17 +84,9 @@ class Session:
             else:
                 self.opened.set_exception(error)
         finally:
+            self._client = None
+            atexit.unregister(self.abort)
             self.closed.set_result(None)
-
-    def _dial(self) -> None:
-        """The client would retry until its timeout, and then not say why."""
-        cause = ""
-        for address in self._settings.addresses:
-            try:
-                return socket.create_connection(address, DIAL_PATIENCE).close()
-            except (OSError, UnicodeError) as error:
-                cause = getattr(error, "strerror", None) or str(error)
-        raise SourceError(f"cannot connect to Pulsar at {self._settings.url}: {cause}")
 
     def _subscribe(self, client: Any) -> None:
         """To each partition that has no consumer yet."""
@@ -135,10 +133,9 @@ class Session:
             receiver.stop()
         for receiver in self._receivers.values():
             receiver.thread.join()
-        try:
+        with contextlib.suppress(pulsar.PulsarException):
             client.close()  # Each consumer sends the acks that it holds, and only then leaves.
-        except pulsar.PulsarException as error:
-            log.warning("Pulsar did not confirm the last acks, so messages may repeat: %s", error)
+            self.has_left = True
 
     @contextlib.contextmanager
     def _naming_errors(self, action: str) -> Iterator[None]:
@@ -146,4 +143,6 @@ class Session:
             yield
         except (pulsar.PulsarException, ValueError) as error:
             cause = _CAUSES.get(type(error).__name__, error)
+            if cause is _NO_ANSWER and self._suspicion:
+                cause = self._suspicion
             raise SourceError(f"cannot {action} at {self._settings.url}: {cause}") from None

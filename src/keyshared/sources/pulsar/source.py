@@ -52,9 +52,9 @@ class PulsarSource(Source):
             raise missing_extra("PulsarSource", "pulsar") from None
         if not hasattr(pulsar.Message, "has_null_value"):
             raise SourceError(f"PulsarSource needs pulsar-client 3.13, not {pulsar.__version__}")
-        from keyshared.sources.pulsar import options, session
+        from keyshared.sources.pulsar import options
 
-        self._settings = session.Settings(
+        self._settings = options.Settings(
             url,
             options.addresses(url),
             _persistent(check_topics(topics)),
