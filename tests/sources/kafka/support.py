@@ -94,10 +94,6 @@ class Topic:
         (result,) = self._outsider.commit(offsets=offsets, asynchronous=False)
         assert result.error is None
 
-    def change_group(self):
-        self.close()
-        self.group = fresh("group")
-
     def close(self):
         if (outsider := vars(self).pop("_outsider", None)) is not None:
             outsider.close()

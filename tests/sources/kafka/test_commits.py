@@ -53,6 +53,16 @@ def test_a_restart_behind_a_held_key_repeats_nothing(topic):
     assert rest_of(topic) == {b"key-3": by_key(pairs + later)[b"key-3"]}
 
 
+def test_a_run_that_stops_halfway_through_the_saved_lanes_repeats_nothing(mock_topic):
+    topic = mock_topic()
+    topic.publish([(b"a", b"")] * 50 + [(b"b", b"")] * 500 + [(b"c", b"")], partition=0)
+    with member(topic.source(), Recorder(failing=[b"a", b"b"]).handle, **HOLD) as run:
+        run.wait_for(finished=1, held=550)
+    with member(topic.source(), Recorder(gated=[b"b"]).handle, window=100, look_ahead=100) as run:
+        run.wait_for(finished=50)
+    assert rest_of(topic) == {b"b": [b""] * 500}
+
+
 def test_nothing_is_committed_if_the_flush_fails(topic):
     def flush():
         raise OSError("the disk is full")
@@ -89,14 +99,13 @@ def test_pc_326_foreign_metadata_gets_a_warning_and_hides_nothing(topic, metadat
 
 
 @pytest.mark.parametrize("change", ["rewound", "cut short", "erased"])
-def test_metadata_that_does_not_fit_its_commit_hides_nothing(topic, change):
-    pairs = counting(keys=5, each=4)
+def test_metadata_that_does_not_fit_its_commit_hides_nothing(real_topic, change):
+    topic, pairs = real_topic(), counting(keys=5, each=4)
     topic.publish(pairs, partition=0)
     hold(topic, b"key-2", finished=16, held=4)
     metadata = topic.commits()[0].metadata
     commits = {"rewound": (0, metadata), "cut short": (2, metadata[:-2]), "erased": (2, None)}
     offset, metadata = commits[change]
-    topic.change_group()  # The mock cluster takes an outsider's commit only for a new group.
     topic.commit(offset, metadata)
     assert rest_of(topic) == by_key(pairs[offset:])
 
