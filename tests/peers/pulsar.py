@@ -19,6 +19,7 @@ QUICK = {
     "brokerDeleteInactiveTopicsEnabled": False,
     "brokerShutdownTimeoutMs": 10_000,
     # The bookie reads the same file.
+    "nettyMaxFrameSizeBytes": 5_253_120,  # Room for a message of the largest size.
     "journalSyncData": False,
     "journalMaxGroupWaitMSec": 1,
     "diskUsageThreshold": 0.999,
