@@ -57,6 +57,8 @@ class Pulsar(JavaServer):
             # Without an interface, the bookie listens on all of them.
             "listeningInterface": loopback_interface(),
             "allowLoopback": True,
+            # Or it ignores the port that it is given, and tries for one on all interfaces.
+            "allowEphemeralPorts": True,
         }
         write_properties(self._config, QUICK | network | settings)
 
