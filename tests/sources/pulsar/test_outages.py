@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -50,13 +51,15 @@ def test_a_restart_is_waited_for_and_repeats_nothing_though_it_loses_acks(own_to
     assert own_topic.unacked() == []
 
 
-def test_a_stop_does_not_wait_for_a_broker_that_is_gone(own_topic):
+def test_a_stop_does_not_wait_for_a_broker_that_is_gone(own_topic, caplog):
     own_topic.publish([("k", b"0")])
     with running(own_topic.source()) as run:
         run.wait_for(1)
         own_topic.broker.kill()
-        wait_until(lambda: run.pool.stats().lag is None)
+        wait_until(lambda: warnings_in(caplog))
+        time.sleep(0.2)  # For the source to be in the middle of subscribing again.
     assert run.stats.finished == 1
+    assert len(warnings_in(caplog)) == 1
     wait_until(lambda: all(each.name != "keyshared-pulsar" for each in threading.enumerate()))
 
 
@@ -64,8 +67,8 @@ def test_topics_that_move_again_and_again_repeat_nothing(real_pulsar):
     """A cluster unloads a topic whenever it balances its load."""
     with Topic(real_pulsar, real_pulsar.create_topic(partitions=2)) as topic:
         topic.publish(*[counting(20, n, n + 10) for n in range(0, 1000, 10)], **BATCHING)
-        with running(topic.source(), workers=4, rate=2500, window=1000) as run:
-            for count in range(2000, 20_000, 4000):
+        with running(topic.source(), workers=4, rate=5000, window=1000) as run:
+            for count in range(1000, 20_000, 2000):
                 run.wait_for(count)
                 real_pulsar.admin("PUT", f"persistent/public/default/{topic.name}/unload")
             run.wait_for(20_000)

@@ -87,7 +87,7 @@ class Feed:
                 for message_id in ids:
                     if partition.losses != losses:  # Another consumer may have these by now.
                         break
-                    partition.receiver.consumer.acknowledge(message_id)
+                    partition.receiver.ack(message_id)
                     if time.monotonic() > pause_at:
                         await asyncio.sleep(0)
                         pause_at = time.monotonic() + ACK_SLICE

@@ -1,15 +1,19 @@
 """Takes one partition's messages from the client, on a thread, and watches its connection."""
 
+import contextlib
 import threading
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import pulsar  # type: ignore[import-untyped]
 
+from keyshared.pool.control import log
 from keyshared.sources.pulsar.deliveries import ENTRIES_PER_LEDGER, Assembler, Delivery, entry_of
 
 RECEIVE_SIZE = 500  # Messages in one receive. No other starts while this many are unread.
 RECEIVE_BYTES = 8 * 2**20
 POLL_INTERVAL = 0.04  # Well under the 0.1 s that the client waits before it reconnects.
+RESUBSCRIBE_DELAY = 1.0  # After a failure. Within each try, the client backs off by itself.
 
 
 class Listener(Protocol):
@@ -25,10 +29,12 @@ class Listener(Protocol):
 class Receiver:
     """Each partition has its own consumer: one for several would hide which connection is lost."""
 
-    def __init__(self, partition: str, consumer: Any, listener: Listener) -> None:
+    def __init__(self, partition: str, subscribe: Callable[..., Any], listener: Listener) -> None:
         self.partition = partition
-        self.consumer = consumer
+        self.consumer = subscribe()
+        self._subscribe = subscribe
         self.is_idle = False  # The broker had nothing for it in the last wait.
+        self.is_away = False  # It is waiting for the broker, maybe inside the client.
         self._listener = listener
         self._messages = self._entries = 0  # that it has received
         self._taken = 0
@@ -46,6 +52,13 @@ class Receiver:
         self._taken += messages
         if was_full and not self._is_full():
             self._stirred.set()
+
+    def ack(self, message_id: object) -> None:
+        """Only queues it. If the connection has just gone, a redelivery brings another chance."""
+        try:
+            self.consumer.acknowledge(message_id)
+        except pulsar.PulsarException as error:
+            log.debug("an ack for %s was lost: %s", self.partition, error)
 
     def resume(self) -> None:
         """The listener is ready for the redeliveries that follow a lost connection."""
@@ -111,19 +124,32 @@ class Receiver:
             self._listener.delivered(self, deliveries)
 
     def _wait_for_the_broker(self) -> None:
-        """Receives nothing meanwhile: the client drops its stale queue only as it reconnects."""
+        """Replaces the consumer. Left to reconnect, it would call itself connected while it still
+        had the old connection's messages, and those would overtake the redeliveries.
+        """
+        name = self.consumer.consumer_name()  # The same name gets the same keys.
         self._may_resume = self.is_idle = False
+        self.is_away = True
         self._listener.disconnected(self)
-        while not (self._may_resume and self.consumer.is_connected()):
-            if self._stopping:
+        with contextlib.suppress(pulsar.PulsarException):
+            self.consumer.close()
+        while not self._stopping:
+            if not self._may_resume:
+                self._pause()
+                continue
+            try:
+                self.consumer = self._subscribe(consumer_name=name)
+            except pulsar.PulsarException as error:
+                log.debug("cannot subscribe to %s yet: %s", self.partition, error)
+                self._pause(RESUBSCRIBE_DELAY)
+            else:
+                self.is_away = False
+                self._listener.reconnected(self)
                 return
-            self._pause()
-        self._pause()  # It shows the new connection a moment before it drops the queue.
-        self._listener.reconnected(self)
 
     def _is_full(self) -> bool:
         return self._messages - self._taken >= RECEIVE_SIZE
 
-    def _pause(self) -> None:
-        self._stirred.wait(POLL_INTERVAL)
+    def _pause(self, seconds: float = POLL_INTERVAL) -> None:
+        self._stirred.wait(seconds)
         self._stirred.clear()

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Iterator
@@ -104,9 +105,11 @@ class Session:
         options["receiver_queue_size"] = max(1, min(options["receiver_queue_size"], share))
         for partition in partitions:
             if partition not in self._receivers and not self._stopping.is_set():
+                subscribe = functools.partial(
+                    client.subscribe, partition, settings.subscription, **options
+                )
                 with self._naming_errors(f"subscribe to {partition!r}"):
-                    consumer = client.subscribe(partition, settings.subscription, **options)
-                receiver = Receiver(partition, consumer, self._listener)
+                    receiver = Receiver(partition, subscribe, self._listener)
                 self._listener.subscribed(receiver)
                 receiver.thread.start()
                 self._receivers[partition] = receiver
@@ -132,10 +135,13 @@ class Session:
         for receiver in self._receivers.values():
             receiver.stop()
         for receiver in self._receivers.values():
-            receiver.thread.join()
+            if not receiver.is_away:  # Only closing the client ends the wait of the others.
+                receiver.thread.join()
         with contextlib.suppress(pulsar.PulsarException):
             client.close()  # Each consumer sends the acks that it holds, and only then leaves.
             self.has_left = True
+        for receiver in self._receivers.values():
+            receiver.thread.join()
 
     @contextlib.contextmanager
     def _naming_errors(self, action: str) -> Iterator[None]:
