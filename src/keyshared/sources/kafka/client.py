@@ -118,7 +118,12 @@ class Client:
         if waited > (REFUSED_PATIENCE if all_refused else CONNECT_PATIENCE):
             self._errors.pop(KafkaError._ALL_BROKERS_DOWN, None)
             error = self._errors.get(KafkaError._SSL) or next(iter(self._errors.values()), None)
-            cause = f"no answer in {CONNECT_PATIENCE:g} s" if error is None else _cause(error)
+            if error is not None:
+                cause = _cause(error)
+            elif all_refused:
+                cause = "it closes the connection; check the setting security.protocol"
+            else:
+                cause = f"no answer in {CONNECT_PATIENCE:g} s"
             raise self._error(f"cannot reach Kafka at {self._servers}: {cause}")
 
     def _on_client_error(self, error: KafkaError) -> None:

@@ -96,6 +96,11 @@ class Offsets:
         for code, refusal in errors.items():
             if code == KafkaError.OFFSET_METADATA_TOO_LARGE and self._room:
                 self._room //= 2
+                self._client.warn(
+                    code,
+                    "the broker's offset.metadata.max.bytes is too small for what is finished "
+                    "above the committed offset, so more will repeat after a restart",
+                )
                 continue
             self._retry_at = time.monotonic() + RETRY_DELAY
             if code not in _PASSING_REFUSALS:
