@@ -62,13 +62,13 @@ def test_only_a_stuck_key_repeats_however_far_the_others_went():
     assert read(progress, log, mark) == stuck
 
 
-def test_a_restart_in_the_middle_of_a_saved_lane_repeats_one_record():
+def test_a_restart_in_the_middle_of_a_saved_lane_repeats_nothing():
     log, progress, stuck = behind_a_stuck_key(2_000)
     progress, _ = restarted(progress)
     for offset in (done := read(progress, log[:1_000])):
         progress.finish(offset)
     progress, mark = restarted(progress)
-    assert read(progress, log, mark) == stuck[len(done) - 1 :]
+    assert read(progress, log, mark) == stuck[len(done) :]
 
 
 @pytest.mark.parametrize(("before", "after"), [(OWN_KEYS, Keying.of("id")), (A_FUNCTION,) * 2])

@@ -27,7 +27,8 @@ class Saved(NamedTuple):
 
     Attributes:
         listed: Open offsets, ascending.
-        lanes: By a key's hash, the offset from which all records of that key are open.
+        lanes: By a key's hash, the offset of a record of that key after which all its records are
+            open. That record itself is open if it is listed; if not, it is read to check the key.
         keyed_by: A checksum of the way in which records got their keys.
     """
 

@@ -82,13 +82,14 @@ class Progress:
         listed: list[int] = []
         end = self._cursor.end
         for offset in self._cursor.open_positions():
-            if (key := self._keys.get(offset)) in long_keys:
-                firsts.setdefault(key, offset)
-            elif len(listed) < MOST_LISTED:
-                listed.append(offset)
-            else:
+            if (key := self._keys.get(offset)) in firsts:
+                continue
+            if len(listed) == MOST_LISTED:
                 end = offset
                 break
+            listed.append(offset)
+            if key in long_keys:
+                firsts[key] = offset
         lanes = dict(self._lanes)
         for key, first in firsts.items():
             lanes[_hash(key)] = min(first, lanes.get(_hash(key), first))
@@ -98,8 +99,8 @@ class Progress:
         lane = _hash(key) if key is not None and is_readable else None
         self._check_lanes_up_to(offset, lane)
         # A record that cannot be read this time may belong to any lane.
-        in_lane = not is_readable and offset >= self._lanes_begin
-        if lane in self._lanes and offset >= self._lanes[lane]:
+        in_lane = not is_readable and offset > self._lanes_begin
+        if lane in self._lanes and offset > self._lanes[lane]:
             self._lanes[lane], in_lane = offset, True
         if offset >= self._cursor.end - 1:
             self._lanes.clear()
