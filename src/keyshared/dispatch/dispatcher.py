@@ -27,13 +27,20 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
         selector: An empty selector, which the dispatcher alone changes from now on. With none,
             any consumer takes any lane.
         in_flight_per_key: How many messages of one lane may be in flight, all at one consumer.
+        takes_turns: What anyone may take goes to the consumer that has been free longest, and so
+            is spread evenly. Otherwise it goes to the one just freed, which is still awake.
     """
 
     def __init__(
-        self, selector: Selector[Consumer] | None = None, *, in_flight_per_key: float = 1
+        self,
+        selector: Selector[Consumer] | None = None,
+        *,
+        in_flight_per_key: float = 1,
+        takes_turns: bool = True,
     ) -> None:
         self._selector = selector
         self._in_flight_per_key = in_flight_per_key
+        self._prefers_newest = not takes_turns
         self._lanes: dict[Hashable, Lane[Consumer, AnyTicket]] = {}
         self._lanes_by_slot: dict[int, dict[Hashable, None]] = {}
         self._seats: dict[Consumer, Seat[Consumer, AnyTicket]] = {}
@@ -152,7 +159,7 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
                     queue = for_anyone
                 del self._free[seat]
             elif for_anyone.count:
-                seat = self._free.popitem(False)[0]
+                seat = self._free.popitem(self._prefers_newest)[0]
                 queue = for_anyone
             else:
                 break

@@ -36,7 +36,7 @@ Cure = Literal["resume", "discard"]
 class Run:
     def __init__(self, settings: Settings, source: Source, workers: int) -> None:
         self.control = Control(heed=self._heed, dispatch=self._dispatch)
-        self.backlog = Backlog(Dispatcher(settings.selector))
+        self.backlog = Backlog(Dispatcher(settings.selector, takes_turns=False))
         self._settings = settings
         self._source = source
         self._workers = workers
