@@ -14,15 +14,11 @@ class BrokerProcess:
 
     def __init__(self, folder, *flags, **popen_options):
         self.data = folder / "data"
-        self.port = 0
+        self.port = self.http_port = 0
         self._log = folder / "broker.log"
         self._flags = flags
         self._popen_options = popen_options
         self.process = None
-
-    @property
-    def url(self):
-        return f"pulsar://127.0.0.1:{self.port}"
 
     @property
     def log(self):
@@ -30,18 +26,20 @@ class BrokerProcess:
 
     def start(self):
         command = [sys.executable, "-m", "keyshared", "serve", "--data", self.data]
+        ports = ["--port", str(self.port), "--http-port", str(self.http_port)]
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
-                [*command, "--port", str(self.port), *self._flags],
+                [*command, *ports, *self._flags],
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
                 **self._popen_options,
             )
-        with self.process.stdout:
-            ready = re.search(r"pulsar://127.0.0.1:(\d+)", self.process.stdout.readline())
-        assert ready, f"the broker did not start: {self.log}"
-        self.port = int(ready[1])
+        with self.process.stdout as output:
+            found = [re.search(r"\S+://127.0.0.1:(\d+)", output.readline()) for _ in range(2)]
+        assert all(found), f"the broker did not start: {self.log}"
+        self.url, self.http_url = (url[0] for url in found)
+        self.port, self.http_port = (int(url[1]) for url in found)
         return self
 
     def stop(self):

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 import cramjam
 from google.protobuf.message import DecodeError
@@ -24,15 +25,20 @@ _FILLERS: dict[int, Callable[[memoryview, bytearray], int]] = {
 
 
 def batch_keys(metadata: Wire, payload: memoryview) -> Iterator[bytes | None]:
-    """The keys of a batch's first `MESSAGES_MAX` messages, in order; None stands for no key.
+    """The keys of a batch's first `MESSAGES_MAX` messages, in order; None stands for no key."""
+    return map(own_key, islice(batch_members(metadata, payload), MESSAGES_MAX))
+
+
+def batch_members(metadata: Wire, payload: memoryview) -> Iterator[Wire]:
+    """The metadata of each message in a batch.
 
     Never raises. It ends where the batch cannot be read any further: at once if the entry is no
     batch, is encrypted, or unpacks to more than `UNPACKED_BYTES_MAX`.
     """
     if not metadata.HasField("num_messages_in_batch") or metadata.encryption_keys:
         return
-    rest = _unpack(metadata.compression, payload, metadata.uncompressed_size)
-    for _ in range(min(metadata.num_messages_in_batch, MESSAGES_MAX)):
+    rest = unpack(metadata, payload)
+    for _ in range(metadata.num_messages_in_batch):
         body_start = 4 + int.from_bytes(rest[:4])
         if body_start > len(rest):
             return
@@ -43,12 +49,13 @@ def batch_keys(metadata: Wire, payload: memoryview) -> Iterator[bytes | None]:
         body_end = body_start + single.payload_size
         if not single.HasField("payload_size") or not body_start <= body_end <= len(rest):
             return
-        yield own_key(single)
+        yield single
         rest = rest[body_end:]
 
 
-def _unpack(codec: int, packed: memoryview, size: int) -> memoryview:
-    """At most `size` bytes of a compressed payload, or nothing if it cannot be unpacked."""
+def unpack(metadata: Wire, packed: memoryview) -> memoryview:
+    """An entry's payload without its compression, or nothing if it cannot be unpacked."""
+    codec, size = metadata.compression, metadata.uncompressed_size
     if codec == _NONE:
         return packed
     if 0 < size <= UNPACKED_BYTES_MAX:  # To zlib, a limit of 0 means no limit.

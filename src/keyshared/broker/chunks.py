@@ -36,7 +36,7 @@ class ChunkAssembler:
         """Once a message is whole, return its positions and the size of its largest chunk."""
         identity = header.chunk_of, header.chunks
         # A restarted producer uses a name again, so only an unbroken run from chunk 0 is whole.
-        if header.chunk == 0 and identity in self._partials:
+        if identity in self._partials and (header.chunk == 0 or self._has_lost_a_chunk(identity)):
             self._drop(identity)
         _, size, positions = self._partials.get(identity) or (0, 0, [])
         if header.chunk != len(positions):  # It was sent again, or its beginning is gone.
@@ -69,6 +69,10 @@ class ChunkAssembler:
         if self._timer is not None:
             self._timer.cancel()
 
+    def _has_lost_a_chunk(self, identity: tuple[bytes | None, int]) -> bool:
+        """It expired, or an operator skipped it."""
+        return self._subscription.cursor.is_finished(self._partials[identity].positions[0])
+
     def _drop(self, identity: tuple[bytes | None, int]) -> list[int]:
         positions = self._partials.pop(identity).positions
         self._kept -= len(positions)
@@ -81,7 +85,7 @@ class ChunkAssembler:
         log.warning(
             "dropping chunked message %.100r on %r: only %d of its %d chunks came",
             name,
-            self._subscription.topic.name,
+            str(self._subscription.topic.name),
             len(positions),
             chunks,
         )

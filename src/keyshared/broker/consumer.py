@@ -2,37 +2,54 @@
 
 from __future__ import annotations
 
-import struct
+import time
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from keyshared.broker.frames import frame, framed
-from keyshared.broker.link import Link
-from keyshared.broker.protocol import Command, Type
+from keyshared.broker.entries import Header
+from keyshared.broker.frames import framed
+from keyshared.broker.meters import Meter
+from keyshared.broker.policies import Right
+from keyshared.broker.protocol import NO_REQUEST, Command, Type, Wire, text_of, words_of
 
 if TYPE_CHECKING:
+    from keyshared.broker.session import Session
     from keyshared.broker.subscription import Subscription
 
 WRITE_SIZE = 2**19
 
 
 class Consumer:
-    """The outbox holds positions only, so a client that stops reading costs no payloads."""
+    """The outbox holds positions only, so a client that stops reading costs no payloads.
 
-    def __init__(
-        self, link: Link, consumer_id: int, subscription: Subscription, name: str, priority: int
-    ) -> None:
+    Attributes:
+        epoch: Java's client drops what is stamped with an older one.
+        free_position: C++ drops the entry that it started or sought at, and keeps the permit.
+    """
+
+    right = Right.CONSUME
+
+    def __init__(self, link: Session, subscription: Subscription, name: str, request: Wire) -> None:
         self.link = link
-        self.id = consumer_id
+        self.id: int = request.consumer_id
         self.subscription = subscription
         self.name = name
-        self.priority = priority
-        self.epoch: int | None = None  # Java's client drops what is stamped with an older one.
+        self.priority: int = request.priority_level
+        self.reads_compacted: bool = request.read_compacted
+        self.epoch: int | None = (
+            request.consumer_epoch if request.HasField("consumer_epoch") else None
+        )
+        self.properties = text_of(request.metadata)
+        self.free_position = subscription.started_at if link.is_cpp else None
         self.permits = 0
         self.is_confirmed = False  # It has been told that it is subscribed.
+        self.connected_at = time.time()
+        self.last_flow_at = 0.0
+        self.sent, self.acks, self.redelivered = Meter(), Meter(), Meter()
         self._outbox: OrderedDict[int, tuple[int, int]] = OrderedDict()  # cost and size
         self._announced: bool | None = None
+        self._knows_the_end = False
 
     def __repr__(self) -> str:
         return repr(self.name)
@@ -40,6 +57,24 @@ class Consumer:
     @property
     def has_unsent(self) -> bool:
         return bool(self._outbox)
+
+    @property
+    def can_take_now(self) -> bool:
+        return self.permits > 0 and self.link.is_writable
+
+    def close(self) -> None:
+        if self.link.consumers.get(self.id) is self:
+            del self.link.consumers[self.id]
+            self.subscription.detach(self)
+
+    def evict(self) -> None:
+        """Its client drops what it has received, and subscribes again."""
+        self.close()
+        self.link.reply(Type.CLOSE_CONSUMER, consumer_id=self.id, request_id=NO_REQUEST)
+
+    def note_redelivered(self, messages: int) -> None:
+        self.redelivered.add(messages)
+        self.subscription.redelivered.add(messages)
 
     def has_been_sent(self, position: int) -> bool:
         return position not in self._outbox
@@ -66,9 +101,19 @@ class Consumer:
     def announce(self, *, is_active: bool) -> None:
         if self.is_confirmed and is_active != self._announced:
             self._announced = is_active
-            self.link.send(
-                frame(Type.ACTIVE_CONSUMER_CHANGE, consumer_id=self.id, is_active=is_active)
-            )
+            self.link.reply(Type.ACTIVE_CONSUMER_CHANGE, consumer_id=self.id, is_active=is_active)
+
+    def announce_the_end(self) -> None:
+        """Other clients than Java's would drop the connection."""
+        if self.is_confirmed and not self._knows_the_end and self.link.is_java:
+            self._knows_the_end = True
+            self.link.reply(Type.REACHED_END_OF_TOPIC, consumer_id=self.id)
+
+    def send_now(self, header: Header, data: bytes) -> None:
+        """Deliver an entry that is not stored."""
+        self.permits -= header.messages
+        self.link.send(framed(self._message_command(), len(data)) + data)
+        self._note_sent(header.messages, header.size)
 
     def flush(self) -> None:
         """Write a bounded amount, and come back for the rest."""
@@ -80,28 +125,28 @@ class Consumer:
             costs[position] = cost
             size += entry_size
         refund = self._write(costs)
+        self._note_sent(sum(costs.values()) - refund, size)
         if refund or self._outbox:
             self.stir(refund)
 
     def _write(self, costs: dict[int, int]) -> int:
         """Returns the permits that were charged for messages that have since been acked."""
         subscription, topic = self.subscription, self.subscription.topic
-        stored = topic.context.database.data(topic.id, list(costs))
-        command = Command(type=Type.MESSAGE.value)
+        stored, command = topic.log.data(list(costs)), self._message_command()
         message, message_id = command.message, command.message.message_id
-        message.consumer_id, message_id.ledgerId = self.id, topic.id
-        if self.epoch is not None:
-            message.consumer_epoch = self.epoch
         pieces: list[bytes] = []
         refund = 0
         for position, cost in costs.items():
-            if (data := stored.get(position)) is None:
+            bits = subscription.unacked_parts.get(position)
+            if self.reads_compacted:
+                bits = topic.compaction.visible_part(position, bits)
+            if (data := stored.get(position)) is None or bits == 0:
                 refund += cost
                 continue
             message_id.entryId = position
             message.redelivery_count = subscription.redeliveries.get(position, 0)
-            if bits := subscription.unacked_parts.get(position):
-                message.ack_set.extend(_words(bits))
+            if bits:
+                message.ack_set.extend(words_of(bits))
                 refund += cost - bits.bit_count()
             pieces += framed(command, len(data)), data
             if bits:
@@ -109,7 +154,12 @@ class Consumer:
         self.link.send_now(b"".join(pieces))
         return refund
 
+    def _message_command(self) -> Wire:
+        topic = self.subscription.topic
+        message_id = {"ledgerId": topic.id, "entryId": 0, "partition": topic.name.partition_index}
+        body = {"consumer_id": self.id, "message_id": message_id, "consumer_epoch": self.epoch}
+        return Command(type=Type.MESSAGE.value, message=body)
 
-def _words(bits: int) -> tuple[int, ...]:
-    count = (bits.bit_length() + 63) // 64
-    return struct.unpack(f"<{count}q", bits.to_bytes(8 * count, "little"))
+    def _note_sent(self, messages: int, size: int) -> None:
+        self.sent.add(messages, size)
+        self.subscription.sent.add(messages, size)

@@ -14,7 +14,7 @@ from msgspec.structs import astuple
 from keyshared.broker.entries import Header
 from keyshared.broker.folder import DataFolder, StorageError
 
-VERSION = 1
+VERSION = 2
 SEQUENCE_LIFETIME = 7 * 86_400  # How long deduplication remembers a silent producer.
 
 _APPLICATION_ID = int.from_bytes(b"KSHD")
@@ -33,8 +33,13 @@ _SCHEMA = f"""
     CREATE INDEX delayed ON entries (id >> {_POSITION_BITS}, deliver_at)
         WHERE deliver_at IS NOT NULL;
     PRAGMA application_id = {_APPLICATION_ID};
-    PRAGMA user_version = {VERSION};
+    PRAGMA user_version = 1;
 """
+# Each takes the format one version on. A new database goes through all of them too.
+_MIGRATIONS = {
+    1: "CREATE TABLE records (kind TEXT, name TEXT, value BLOB NOT NULL, PRIMARY KEY (kind, name))",
+}
+TOPIC_ID_MAX = 2 ** (63 - _POSITION_BITS) - 2
 _HEADER = ", ".join(Header.__struct_fields__)
 _POSITION = f"id & {2**_POSITION_BITS - 1}"
 _AMONG = "id IN (SELECT ? + value FROM json_each(?))"
@@ -46,14 +51,16 @@ _SPARE_PAGES = 2048  # Free pages that are kept for reuse, and the most given ba
 
 @dataclass
 class State:
-    """Changes other than new entries. A subscription whose state is None is deleted."""
+    """Changes other than new entries. A subscription or record that is None is deleted."""
 
     topics: dict[int, tuple[str, bytes]] = field(default_factory=dict)
     subscriptions: dict[tuple[int, str], bytes | None] = field(default_factory=dict)
     trimmed: list[tuple[int, list[int]]] = field(default_factory=list)
+    deleted_topics: set[int] = field(default_factory=set)
+    records: dict[tuple[str, str], bytes | None] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        return bool(self.topics)
+        return bool(self.topics or self.deleted_topics or self.records)
 
 
 NewEntry = tuple[int, int, Header, bytes]  # topic, position, header, data
@@ -88,9 +95,9 @@ class Database:
         is_new = not self._writer.execute("SELECT 1 FROM sqlite_master").fetchall()
         if not is_new and self._pragma("application_id") != _APPLICATION_ID:
             raise StorageError(f"{self.name} is not a keyshared database; choose another folder")
-        if not is_new and (version := self._pragma("user_version")) != VERSION:
+        if not is_new and not 1 <= (version := self._pragma("user_version")) <= VERSION:
             raise StorageError(
-                f"{self.name} has version {version}, and this release reads {VERSION}; "
+                f"{self.name} has version {version}, and this release reads up to {VERSION}; "
                 "upgrade keyshared"
             )
         if is_new:
@@ -105,6 +112,10 @@ class Database:
         if is_new:
             self._writer.executescript(f"BEGIN; {_SCHEMA} COMMIT;")
             self._folder.sync()
+        for version in range(self._pragma("user_version"), VERSION):
+            self._writer.executescript(
+                f"BEGIN; {_MIGRATIONS[version]}; PRAGMA user_version = {version + 1}; COMMIT;"
+            )
 
     # Reading, on the loop
 
@@ -113,6 +124,25 @@ class Database:
 
     def subscriptions(self) -> list[tuple[int, str, bytes]]:
         return self._read("SELECT topic, name, state FROM subscriptions")
+
+    def records(self, kind: str) -> list[tuple[str, bytes]]:
+        return self._read("SELECT name, value FROM records WHERE kind = ?", kind)
+
+    def size_from(self, topic: int, start: int) -> int:
+        query = "SELECT total(size) FROM entries WHERE id >= ? AND id < ?"
+        return int(self._read(query, _first_id(topic) + start, _first_id(topic + 1))[0][0])
+
+    def size_of(self, topic: int, positions: Sequence[int]) -> int:
+        query = f"SELECT total(size) FROM entries WHERE {_AMONG}"
+        return int(self._read(query, _first_id(topic), json.dumps(positions))[0][0])
+
+    def first_from(self, topic: int, start: int) -> tuple[int, bytes] | None:
+        """The position and data of the first entry that is stored at or after `start`."""
+        query = (
+            f"SELECT {_POSITION}, data FROM entries WHERE id >= ? AND id < ? ORDER BY id LIMIT 1"
+        )
+        rows = self._read(query, _first_id(topic) + start, _first_id(topic + 1))
+        return rows[0] if rows else None
 
     def end_of(self, topic: int) -> int:
         """One past the position of the topic's last stored entry."""
@@ -214,17 +244,28 @@ class Database:
 
     def _save_state(self, state: State) -> None:
         execute = self._writer.execute
+        for identity, value in state.records.items():
+            if value is None:
+                execute("DELETE FROM records WHERE kind = ? AND name = ?", identity)
+            else:
+                execute("REPLACE INTO records VALUES (?, ?, ?)", (*identity, value))
         for topic, (name, saved) in state.topics.items():
             execute("REPLACE INTO topics VALUES (?, ?, ?)", (topic, name, saved))
-        for identity, cursor in state.subscriptions.items():
+        for owner, cursor in state.subscriptions.items():
             if cursor is None:
-                execute("DELETE FROM subscriptions WHERE topic = ? AND name = ?", identity)
+                execute("DELETE FROM subscriptions WHERE topic = ? AND name = ?", owner)
             else:
-                execute("REPLACE INTO subscriptions VALUES (?, ?, ?)", (*identity, cursor))
+                execute("REPLACE INTO subscriptions VALUES (?, ?, ?)", (*owner, cursor))
         for topic, positions in state.trimmed:
             execute(
                 f"DELETE FROM entries WHERE {_AMONG}", (_first_id(topic), json.dumps(positions))
             )
+        for topic in state.deleted_topics:
+            span = _first_id(topic), _first_id(topic + 1)
+            execute("DELETE FROM entries WHERE id >= ? AND id < ?", span)
+            execute("DELETE FROM topics WHERE id = ?", (topic,))
+            execute("DELETE FROM subscriptions WHERE topic = ?", (topic,))
+            execute("DELETE FROM sequences WHERE topic = ?", (topic,))
 
     def _save_sequences(self, sequences: Sequences) -> None:
         now = int(time.time())

@@ -28,6 +28,12 @@ class Delays:
         self._next_due: float = math.inf
         self._timer: asyncio.TimerHandle | None = None
 
+    def __len__(self) -> int:
+        return len(self._parked)
+
+    def __contains__(self, position: int) -> bool:
+        return position in self._parked
+
     def park(self, position: int, deliver_at: int) -> bool:
         """Keep an entry back until its time. False if that has come."""
         if deliver_at <= self._now:

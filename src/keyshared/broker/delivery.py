@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from keyshared.broker.consumer import Consumer
-from keyshared.broker.protocol import SubType
+from keyshared.broker.protocol import Error, Refusal, SubType
+from keyshared.selection import HashRing, Selector, StickyRanges
 
 if TYPE_CHECKING:
     from keyshared.broker.subscription import Subscription
 
 READ_SIZE = 500  # Entries read in one turn of the loop.
+STICKY_SLOTS = 65_536
 
 
 class Mode(NamedTuple):
@@ -27,13 +29,38 @@ class Mode(NamedTuple):
         return self.kind.name.title() + options
 
 
+def selector_for(mode: Mode) -> Selector[Consumer] | None:
+    if mode.kind != SubType.KEY_SHARED:
+        return None
+    return StickyRanges(size=STICKY_SLOTS) if mode.sticky else HashRing()
+
+
+def join_selector(
+    add: Callable[..., object], consumer: Consumer, mode: Mode, ranges: list[tuple[int, int]]
+) -> None:
+    try:
+        if not mode.sticky:
+            add(consumer, name=consumer.name)
+        elif all(0 <= slot < STICKY_SLOTS for span in ranges for slot in span):
+            add(consumer, ranges=ranges)
+        else:
+            raise ValueError(f"a range must lie within 0 to {STICKY_SLOTS - 1}")
+    except ValueError as error:
+        raise Refusal(Error.CONSUMER_ASSIGN, str(error)) from error
+
+
 class Delivery(ABC):
-    """Chooses the consumer for each entry, while a subscription has consumers."""
+    """Chooses the consumer for each entry, while a subscription has consumers.
+
+    Attributes:
+        read_from: No entry from here on has been looked at.
+    """
 
     def __init__(self, subscription: Subscription, mode: Mode) -> None:
         self.mode = mode
         self._subscription = subscription
-        self._read_from = 0
+        self.read_from = 0
+        self.selector: Selector[Consumer] | None = None
 
     @abstractmethod
     def join(self, consumer: Consumer, ranges: list[tuple[int, int]]) -> None:
@@ -60,6 +87,15 @@ class Delivery(ABC):
 
     def partly_acked(self, position: int, messages_left: int) -> None:  # noqa: B027
         pass
+
+    def acked_too_late(self, position: int, words: Sequence[int]) -> None:  # noqa: B027
+        """An ack came for an entry that is already finished, perhaps because it expired."""
+
+    def withdraw(self, positions: list[int], *, frees_keys: bool) -> Iterable[int]:
+        """These have expired or were skipped. Return the other entries that go with them."""
+        for consumer in self._subscription.consumers:
+            consumer.recall(positions)
+        return ()
 
     def close(self) -> None:  # noqa: B027
         pass

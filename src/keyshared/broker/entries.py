@@ -84,6 +84,13 @@ def read_entry(data: bytes) -> tuple[Header, bytes]:
     return header, data
 
 
+def open_entry(stored: bytes) -> tuple[Wire, memoryview]:
+    """The metadata and the payload of what `read_entry` gave to store."""
+    payload_from = _METADATA_FROM + int.from_bytes(stored[_CHECKED_FROM:_METADATA_FROM])
+    metadata = Metadata.FromString(stored[_METADATA_FROM:payload_from])
+    return metadata, memoryview(stored)[payload_from:]
+
+
 def _look_into_batch(
     metadata: Wire, payload: memoryview, outer_key: bytes | None
 ) -> tuple[bytes | None, str | None]:

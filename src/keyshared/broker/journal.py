@@ -32,17 +32,21 @@ Done = Callable[[int | None], None]
 """Gets the entry's position (-1 if the request had no entry), or None if the write failed."""
 
 
+class Changing(Protocol):
+    def collect(self, state: State, *, may_trim: bool) -> bool:
+        """Add what has changed to `state`, and say whether more should follow at once."""
+
+
 class Stored(Protocol):
     """What the journal needs of a topic."""
 
     id: int
+    is_deleted: bool
 
     @property
     def end(self) -> int: ...
 
-    def note_appended(self, end: int, size: int) -> None: ...
-
-    def collect(self, state: State, *, may_trim: bool) -> bool: ...
+    def note_appended(self, end: int, messages: int, size: int) -> None: ...
 
 
 class Append(msgspec.Struct):
@@ -56,6 +60,7 @@ class _Span(msgspec.Struct):
     """What one commit adds to one topic."""
 
     end: int
+    messages: int = 0
     size: int = 0
 
 
@@ -72,7 +77,7 @@ class Journal:
         self._database = database
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="keyshared-journal")
         self._requests: deque[Request] = deque()
-        self._changed: dict[Stored, None] = {}
+        self._changed: dict[Changing, None] = {}
         self._unsaved = State()
         self._save_at: float | None = None
         self._recover_at = 0.0
@@ -99,11 +104,17 @@ class Journal:
         self._requests.append((Wait.FOR_STATE, done))
         self._wake.set()
 
-    def note_change(self, topic: Stored) -> None:
-        self._changed[topic] = None
+    def note_change(self, changed: Changing) -> None:
+        self._changed[changed] = None
         if self._save_at is None:
             self._save_at = time.monotonic() + SAVE_DELAY
             self._wake.set()
+
+    async def saved(self) -> bool:
+        """Wait until every change so far is on disk. False if the disk refused it."""
+        outcome: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
+        self.when_saved(outcome.set_result)
+        return await asyncio.shield(outcome) is not None
 
     async def close(self) -> None:
         """Write what is left. Raises StorageError if some of it could not be."""
@@ -148,7 +159,7 @@ class Journal:
         topic, span, size = None, _Span(0), 0
         while self._requests and size < COMMIT_SIZE:
             entry, _ = request = self._requests.popleft()
-            if isinstance(entry, Wait):
+            if isinstance(entry, Wait) or entry.topic.is_deleted:
                 answers.append((request, -1))
                 continue
             if entry.topic is not topic:  # A producer's entries come in long runs.
@@ -157,6 +168,7 @@ class Journal:
             entries.append((topic.id, span.end, entry.header, entry.data))
             answers.append((request, span.end))
             span.end += 1
+            span.messages += entry.header.messages
             span.size += entry.header.size
             size += entry.header.size + ROW_OVERHEAD
             if entry.sequence is not None:
@@ -169,10 +181,10 @@ class Journal:
                 )
             except StorageError as error:
                 return self._fail(error, [request for request, _ in answers])
-            self._may_shrink |= bool(self._unsaved.trimmed)
+            self._may_shrink |= bool(self._unsaved.trimmed or self._unsaved.deleted_topics)
             self._unsaved = State()
         for topic, span in appended.items():
-            topic.note_appended(span.end, span.size)
+            topic.note_appended(span.end, span.messages, span.size)
         for (_, done), position in answers:
             done(position)
         return None
@@ -180,9 +192,9 @@ class Journal:
     def _collect_state(self) -> None:
         changed, self._changed, self._save_at = self._changed, {}, None
         may_trim = not self._unsaved.trimmed  # A commit that keeps failing must not keep growing.
-        for topic in changed:
-            if topic.collect(self._unsaved, may_trim=may_trim):
-                self._changed[topic] = None
+        for each in changed:
+            if each.collect(self._unsaved, may_trim=may_trim):
+                self._changed[each] = None
                 self._save_at = 0.0
 
     def _fail(self, error: StorageError, unanswered: list[Request]) -> None:

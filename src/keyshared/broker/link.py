@@ -37,7 +37,6 @@ class Link(asyncio.Protocol, ABC):
     def __init__(self, links: Links) -> None:
         self.is_writable = True
         self.has_connected = False
-        self.client = ""  # Such as "Pulsar-Java-v4.2.4".
         self._links = links
         self._frames = FrameReader()
         self._unhandled: deque[Iterator[tuple[Wire, bytes]]] = deque()
@@ -57,8 +56,9 @@ class Link(asyncio.Protocol, ABC):
         self._transport.set_write_buffer_limits(high=UNREAD_FOR_DELIVERIES)
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(KEEP_ALIVE, self._keep_alive)
+        self.is_encrypted = transport.get_extra_info("sslcontext") is not None
         self.address = transport.get_extra_info("sockname")
-        self._peer = transport.get_extra_info("peername") or ("a client that has gone", 0)
+        self.peer = transport.get_extra_info("peername") or ("a client that has gone", 0)
         self._links.open.add(self)
         if len(self._links.open) > CONNECTIONS_MAX:
             self.drop(f"there are already {CONNECTIONS_MAX:,} connections")
@@ -115,7 +115,9 @@ class Link(asyncio.Protocol, ABC):
     def close(self) -> None:
         """Closing with input unread would reset the connection, and destroy the last receipts."""
         self.send_now(b"")
-        if not self._transport.is_closing():
+        if self.is_encrypted:  # TLS has a goodbye of its own.
+            self._transport.close()
+        elif not self._transport.is_closing():
             self._has_sent_all = True
             self._transport.write_eof()
             self._transport.resume_reading()
@@ -124,8 +126,9 @@ class Link(asyncio.Protocol, ABC):
         self._transport.abort()
 
     def drop(self, reason: str) -> None:
-        log.warning("closing the connection from %s port %d: %s", *self._peer[:2], reason)
+        log.warning("closing the connection from %s port %d: %s", *self.peer[:2], reason)
         self.send_now(b"")
+        self._is_shut = True
         self.abort()
 
     def _handle_frames(self) -> None:
@@ -135,6 +138,8 @@ class Link(asyncio.Protocol, ABC):
             while self._unhandled and not self._is_shut:
                 for command, tail in self._unhandled[0]:
                     self.command_received(command, tail)
+                    if self._is_shut:
+                        return
                     if time.monotonic() > deadline:
                         self._loop.call_soon(self._handle_frames)
                         return

@@ -4,16 +4,22 @@ from collections.abc import Callable
 
 # A subscription may always have this many, so that another's stuck consumer cannot starve it.
 OWN_SHARE = 1_000
+PULSAR_PER_CONSUMER, PULSAR_PER_SUBSCRIPTION = 2_000, 20_000
 
 
 class LookAhead:
-    def __init__(self, limit: int) -> None:
+    """With no `limit`, each subscription has Pulsar's, which stops all keys much sooner."""
+
+    def __init__(self, limit: int | None) -> None:
         self._limit = limit
         self._waiting = 0
         self._blocked: set[Callable[[], None]] = set()
 
-    def room(self, own_waiting: int, on_room: Callable[[], None]) -> int:
+    def room(self, own_waiting: int, consumers: int, on_room: Callable[[], None]) -> int:
         """How many more a subscription may read. If none, `on_room` is called when that ends."""
+        if self._limit is None:
+            limit = min(PULSAR_PER_CONSUMER * consumers, PULSAR_PER_SUBSCRIPTION)
+            return max(limit - own_waiting, 0)
         room = max(self._limit - self._waiting, min(self._limit, OWN_SHARE) - own_waiting, 0)
         if not room:
             self._blocked.add(on_room)
@@ -21,5 +27,5 @@ class LookAhead:
 
     def count(self, change: int) -> None:
         self._waiting += change
-        while self._blocked and self._waiting < self._limit:
+        while self._blocked and self._waiting < (self._limit or 0):
             self._blocked.pop()()

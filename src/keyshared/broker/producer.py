@@ -1,14 +1,33 @@
 """A connected producer: checks each entry, and answers in order once it is on disk."""
 
+from __future__ import annotations
+
 import logging
+import time
 from functools import partial
+from typing import TYPE_CHECKING
 
 from keyshared.broker.entries import read_entry
-from keyshared.broker.frames import frame, framed
+from keyshared.broker.frames import framed
 from keyshared.broker.journal import CANNOT_SAVE, ROW_OVERHEAD, Append
-from keyshared.broker.link import Link
-from keyshared.broker.protocol import Command, Error, Refusal, Type, Wire
-from keyshared.broker.topic import Topic
+from keyshared.broker.meters import Meter
+from keyshared.broker.policies import Right
+from keyshared.broker.protocol import (
+    NO_REQUEST,
+    AccessMode,
+    Command,
+    Error,
+    Refusal,
+    Type,
+    Wire,
+    text_of,
+    unsupported,
+)
+from keyshared.broker.transient import broadcast
+
+if TYPE_CHECKING:
+    from keyshared.broker.session import Session
+    from keyshared.broker.topic import Topic
 
 log = logging.getLogger("keyshared.broker")
 
@@ -16,17 +35,84 @@ _SEQUENCE_MAX = 2**63 - 1
 
 
 class Producer:
-    def __init__(self, link: Link, producer_id: int, topic: Topic, name: str, epoch: int) -> None:
+    right = Right.PRODUCE
+
+    def __init__(self, link: Session, topic: Topic, name: str, request: Wire) -> None:
+        try:
+            self.mode = AccessMode(request.producer_access_mode)
+        except ValueError:
+            raise unsupported(f"access mode {request.producer_access_mode}") from None
         self.link = link
-        self.id = producer_id
+        self.id: int = request.producer_id
         self.topic = topic
         self.name = name
-        self.epoch = epoch
+        self.epoch: int = request.epoch  # How often its client has reconnected it.
+        self.topic_epoch: int | None = (
+            request.topic_epoch if request.HasField("topic_epoch") else None
+        )
+        self.properties = text_of(request.metadata)
+        self.connected_at = time.time()
+        self.received = Meter()
+        self.request_id: int = request.request_id
+        self.schema_version = b""
         self.last_sequence: int | None = None  # Known once it has been told that it may send.
         self._has_failed = False
         self._has_been_logged = False
         self._receipt = Command(type=Type.SEND_RECEIPT.value)
-        self._receipt.send_receipt.producer_id = producer_id
+        self._receipt.send_receipt.producer_id = self.id
+
+    # Coming and going
+
+    def confirm(self) -> None:
+        """Tell it that it may send, once its topic and schema are on disk."""
+        request_id, topic = self.request_id, self.topic
+
+        def reply(saved: bool) -> None:
+            if not saved:
+                self.close()
+                return self.link.refuse(request_id, Refusal(Error.PRODUCER_BLOCKED, CANNOT_SAVE))
+            if self.last_sequence is None:  # Whatever its earlier self sent is on disk by now.
+                self.last_sequence = -1
+                if topic.policies.deduplication:
+                    self.last_sequence = topic.context.database.last_sequence(topic.id, self.name)
+            return self.reply(request_id, is_ready=True)
+
+        self.link.when_saved(reply)
+
+    def reply(self, request_id: int, *, is_ready: bool) -> None:
+        self.link.reply(
+            Type.PRODUCER_SUCCESS,
+            request_id=request_id,
+            producer_name=self.name,
+            last_sequence_id=self.last_sequence if is_ready else -1,
+            schema_version=self.schema_version,
+            topic_epoch=self.topic_epoch if self.mode != AccessMode.SHARED else None,
+            producer_ready=is_ready,
+        )
+
+    def refuse(self, refusal: Refusal) -> None:
+        """End the wait of one that has not been admitted."""
+        self.close()
+        self.link.refuse(self.request_id, refusal)
+
+    def evict(self) -> None:
+        """Its client will try to open it again, and must first hear of all that was stored."""
+        if self in self.topic.producers.waiting:
+            return self.refuse(Refusal(Error.METADATA, "the topic was unloaded; try again"))
+        self.close()
+        self.link.note_evicted(self.id)
+        return self.link.when_saved(
+            lambda _: self.link.reply(
+                Type.CLOSE_PRODUCER, producer_id=self.id, request_id=NO_REQUEST
+            )
+        )
+
+    def close(self) -> None:
+        if self.link.producers.get(self.id) is self:
+            del self.link.producers[self.id]
+        self.topic.producers.remove(self)
+
+    # Sending
 
     def send(self, send: Wire, tail: bytes) -> None:
         journal, weight = self.topic.context.journal, len(tail) + ROW_OVERHEAD
@@ -35,7 +121,7 @@ class Producer:
             entry = self._entry(send, tail)
         except Refusal as error:
             refusal = error
-            journal.in_turn(lambda _: self._refuse(weight, sequence, refusal))
+            journal.in_turn(lambda _: self._refuse_send(weight, sequence, refusal))
         else:
             answer = partial(self._answer, weight, sequence, highest)
             if entry is None:
@@ -45,26 +131,33 @@ class Producer:
         self.link.hold(weight)
 
     def _entry(self, send: Wire, tail: bytes) -> Append | None:
-        """None for a duplicate."""
+        """None if there is nothing to store."""
         assert self.last_sequence is not None
-        context = self.topic.context
-        if self._has_failed or context.journal.failure is not None:
+        topic = self.topic
+        if self._has_failed or (topic.context.journal.failure and topic.is_persistent):
             raise self._storage_refusal()
         if send.txnid_least_bits or send.txnid_most_bits:
-            raise Refusal(Error.NOT_ALLOWED, "keyshared does not support transactions")
+            raise unsupported("transactions")
         header, data = read_entry(tail)
+        self.received.messages += header.messages
+        self.received.bytes += header.size
+        if not topic.is_persistent:
+            broadcast(topic, header, data)
+            return None
         # Chunks share one sequence number, so only the last is tested.
-        if not context.deduplication or header.chunk < header.chunks - 1:
-            return Append(self.topic, header, data, None)
+        if not topic.policies.deduplication or header.chunk < header.chunks - 1:
+            return Append(topic, header, data, None)
         if send.sequence_id <= self.last_sequence:
             return None
         highest = send.highest_sequence_id if send.highest_sequence_id <= _SEQUENCE_MAX else 0
         self.last_sequence = min(max(send.sequence_id, highest), _SEQUENCE_MAX)
-        return Append(self.topic, header, data, (self.name, self.last_sequence))
+        return Append(topic, header, data, (self.name, self.last_sequence))
 
     def _answer(self, weight: int, sequence: int, highest: int, position: int | None) -> None:
-        if position is None:
-            return self._refuse(weight, sequence, self._storage_refusal())
+        if not self.topic.is_persistent:
+            position = 0
+        elif position is None:
+            return self._refuse_send(weight, sequence, self._storage_refusal())
         receipt = self._receipt.send_receipt
         receipt.sequence_id, receipt.highest_sequence_id = sequence, highest
         receipt.message_id.ledgerId = -1 if position < 0 else self.topic.id
@@ -72,25 +165,23 @@ class Producer:
         self.link.send(framed(self._receipt))
         return self.link.release(weight)
 
-    def _refuse(self, weight: int, sequence: int, refusal: Refusal) -> None:
+    def _refuse_send(self, weight: int, sequence: int, refusal: Refusal) -> None:
         code = refusal.code
         if code == Error.NOT_ALLOWED:
             if not self._has_been_logged:
                 self._has_been_logged = True
                 log.warning(
-                    "refusing a message of %r on %r: %s", self.name, self.topic.name, refusal
+                    "refusing a message of %r on %r: %s", self.name, str(self.topic.name), refusal
                 )
             # At any other code, C++ and Python reconnect and send everything again, for ever.
-            if self.link.client.startswith("Pulsar-CPP"):
+            if self.link.is_cpp:
                 code = Error.CHECKSUM
-        self.link.send(
-            frame(
-                Type.SEND_ERROR,
-                producer_id=self.id,
-                sequence_id=sequence,
-                error=code,
-                message=str(refusal),
-            )
+        self.link.reply(
+            Type.SEND_ERROR,
+            producer_id=self.id,
+            sequence_id=sequence,
+            error=code,
+            message=str(refusal),
         )
         self.link.release(weight)
 

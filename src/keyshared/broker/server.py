@@ -1,58 +1,64 @@
-"""Opens the data, listens, and shuts down in the right order."""
+"""Opens the data, listens on both ports, and shuts down in the right order."""
+
+from __future__ import annotations
 
 import asyncio
 import contextlib
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from keyshared.broker.connection import Connection, service_url
+import msgspec
+
+from keyshared.broker.catalog import Catalog
+from keyshared.broker.connection import Connection
 from keyshared.broker.context import Context
 from keyshared.broker.database import Database
 from keyshared.broker.folder import StorageError
+from keyshared.broker.guard import Guard, Tokens
 from keyshared.broker.journal import Journal
 from keyshared.broker.link import Links
+from keyshared.broker.listening import HttpPort, Site, bind, bind_http
 from keyshared.broker.look_ahead import LookAhead
+from keyshared.broker.policies import broker_policies
+from keyshared.broker.schemas import Schemas
 from keyshared.broker.topics import Topics
+
+if TYPE_CHECKING:
+    import ssl
 
 GOODBYE_PATIENCE = 1.0  # How long clients get to read their last receipts.
 
 
-class ListenError(Exception):
-    """The address cannot be used. The text is one line for the operator."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """
+    Attributes:
+        http_port: None for the usual one, or for any if that is taken.
+        look_ahead: None for Pulsar's.
+    """
+
     data: Path
-    host: str
-    port: int
-    in_flight_per_key: int | None
-    look_ahead: int
-    deduplication: bool
+    host: str = "127.0.0.1"
+    port: int = 0
+    http_port: int | None = 0
+    in_flight_per_key: int | None = None
+    look_ahead: int | None = None
+    deduplication: bool = False
+    tls: ssl.SSLContext | None = None
+    tokens: Tokens | None = None
 
 
-async def serve(options: Options, on_ready: Callable[[str], None], stop: asyncio.Event) -> None:
+async def serve(options: Options, on_ready: Callable[[Site], None], stop: asyncio.Event) -> None:
     """Run a broker on this loop, which is its own, until `stop` is set or a read fails."""
     with contextlib.closing(Database(options.data)) as database:
         journal, links = Journal(database), Links()
         journal.task.add_done_callback(lambda _: stop.set())
         faults = _stop_on_storage_errors(stop)
         try:
-            context = Context(
-                database=database,
-                journal=journal,
-                look_ahead=LookAhead(options.look_ahead),
-                in_flight_per_key=options.in_flight_per_key or math.inf,
-                deduplication=options.deduplication,
-            )
-            server = await _listen(options, links, Topics(context))
-            with contextlib.closing(server):
-                on_ready(service_url(server.sockets[0].getsockname()))
-                await stop.wait()
+            await _listen(options, _load(options, database, journal), links, on_ready, stop)
         finally:
             for link in links.open:
                 link.stop_reading()
@@ -64,14 +70,46 @@ async def serve(options: Options, on_ready: Callable[[str], None], stop: asyncio
         raise faults[0]
 
 
-async def _listen(options: Options, links: Links, topics: Topics) -> asyncio.Server:
+def _load(options: Options, database: Database, journal: Journal) -> Topics:
     try:
-        return await asyncio.get_running_loop().create_server(
-            lambda: Connection(links, topics), options.host, options.port, backlog=1_024
+        catalog = Catalog(database, journal, broker_policies(deduplication=options.deduplication))
+        context = Context(
+            database=database,
+            journal=journal,
+            catalog=catalog,
+            schemas=Schemas(catalog),
+            guard=Guard(options.tokens, catalog),
+            look_ahead=LookAhead(options.look_ahead),
+            in_flight_per_key=options.in_flight_per_key or math.inf,
         )
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise ListenError(f"cannot listen on {options.host} port {options.port}: {cause}") from None
+        return Topics(context)
+    except (msgspec.DecodeError, ValueError, TypeError, KeyError) as error:
+        raise StorageError(f"{database.name} is damaged: {error}") from error
+
+
+async def _listen(
+    options: Options,
+    topics: Topics,
+    links: Links,
+    on_ready: Callable[[Site], None],
+    stop: asyncio.Event,
+) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        binary = stack.enter_context(bind(options.host, options.port))
+        http = stack.enter_context(bind_http(options.host, options.http_port))
+        server = await asyncio.get_running_loop().create_server(
+            lambda: Connection(links, topics), sock=binary, ssl=options.tls, backlog=1_024
+        )
+        stack.callback(server.close)
+        site = Site(topics, links, binary.getsockname(), http.getsockname(), options.tls)
+        stack.push_async_callback(HttpPort(http, site).close)
+        upkeep = asyncio.create_task(topics.keep_up())
+        upkeep.add_done_callback(lambda task: task.cancelled() or task.result())
+        stack.callback(upkeep.cancel)
+        on_ready(site)
+        await stop.wait()
+        for topic in topics:
+            topic.compaction.cancel()
 
 
 def _stop_on_storage_errors(stop: asyncio.Event) -> list[StorageError]:

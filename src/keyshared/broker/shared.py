@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import itertools
-import logging
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from keyshared.broker.chunks import ChunkAssembler
 from keyshared.broker.consumer import Consumer
 from keyshared.broker.delays import Delays
-from keyshared.broker.delivery import READ_SIZE, Delivery, Mode
+from keyshared.broker.delivery import READ_SIZE, Delivery, Mode, join_selector, selector_for
 from keyshared.broker.entries import Header
-from keyshared.broker.protocol import Error, Refusal, SubType
+from keyshared.broker.protocol import SubType, bits_of
 from keyshared.dispatch.dispatcher import Dispatcher
 from keyshared.dispatch.ticket import Ticket
-from keyshared.selection import HashRing, Selector, StickyRanges
 
 if TYPE_CHECKING:
     from keyshared.broker.subscription import Subscription
 
-log = logging.getLogger("keyshared.broker")
-
-UNACKED_MAX = 50_000  # Messages at one consumer. It gets more again at half of this.
 KEY_BYTES_PER_WEIGHT = 256
-STICKY_SLOTS = 65_536
-PRODUCERS_WARNED_MAX = 1_000
 
 
 class Parcel(Ticket, kw_only=True):
@@ -45,59 +39,70 @@ class Parcel(Ticket, kw_only=True):
         return 1 if self.key is None else 1 + len(self.key) // KEY_BYTES_PER_WEIGHT
 
 
-class _Account:
+class Account:
     """The dispatcher sees the lesser of a consumer's permits and its room for unacked messages."""
 
-    __slots__ = ("granted", "is_blocked", "unacked")
+    __slots__ = ("drained", "granted", "is_blocked", "unacked")
 
     def __init__(self) -> None:
         self.granted = 0
         self.unacked = 0
-        self.is_blocked = False
+        self.is_blocked = False  # It reached the unacked limit, and is not down to half yet.
+        self.drained = 0  # How many keys it has finished for their new owners.
 
 
 class SharedDelivery(Delivery):
+    """
+    Attributes:
+        waiting: The weight of the parcels that were read and are not in flight.
+        unacked: The messages in flight at all consumers.
+    """
+
     def __init__(self, subscription: Subscription, mode: Mode) -> None:
         super().__init__(subscription, mode)
         context = subscription.topic.context
         self._is_keyed = mode.kind == SubType.KEY_SHARED
-        selector: Selector[Consumer] | None = None
-        if self._is_keyed:
-            selector = StickyRanges(size=STICKY_SLOTS) if mode.sticky else HashRing()
-        self._dispatcher: Dispatcher[Consumer, Parcel] = Dispatcher(
-            selector, in_flight_per_key=context.in_flight_per_key
+        self.selector = selector_for(mode)
+        self.dispatcher: Dispatcher[Consumer, Parcel] = Dispatcher(
+            self.selector, in_flight_per_key=context.in_flight_per_key
         )
         self._look_ahead = context.look_ahead
         self._arrivals = itertools.count()
         self._parcels: dict[int, Parcel] = {}  # by each of its positions
-        self._waiting = 0
-        self._accounts: dict[Consumer, _Account] = {}
+        self.waiting = 0
+        self.accounts: dict[Consumer, Account] = {}
         self._touched: dict[Consumer, None] = {}  # Those whose permits or outboxes need a look.
-        self._delays = Delays(subscription)
+        self.delays = Delays(subscription)
         self._chunks = ChunkAssembler(subscription)
-        self._warned: set[str] = set()
+        # Expired parcels that their holders still work on, by position, with their unacked bits.
+        self._expired: dict[int, int] = {}
+        self._has_priorities = False
+        self.unacked = 0
+        self.drained = 0
 
     def join(self, consumer: Consumer, ranges: list[tuple[int, int]]) -> None:
-        try:
-            if not self.mode.sticky:
-                self._dispatcher.join(consumer, name=consumer.name)
-            elif all(0 <= slot < STICKY_SLOTS for span in ranges for slot in span):
-                self._dispatcher.join(consumer, ranges=ranges)
-            else:
-                raise ValueError(f"a range must lie within 0 to {STICKY_SLOTS - 1}")
-        except ValueError as error:
-            raise Refusal(Error.CONSUMER_ASSIGN, str(error)) from error
-        self._accounts[consumer] = _Account()
+        join_selector(self.dispatcher.join, consumer, self.mode, ranges)
+        self.accounts[consumer] = Account()
+        self._has_priorities |= not self._is_keyed and consumer.priority != 0
 
     def leave(self, consumer: Consumer) -> None:
-        self._count_waiting(sum(p.weight for p in self._dispatcher.in_flight_at(consumer).values()))
-        self._dispatcher.leave(consumer)
-        del self._accounts[consumer]
+        for parcel in self.dispatcher.in_flight_at(consumer).values():
+            if parcel.position in self._expired:
+                self._forget(parcel)
+            else:
+                self._count_waiting(parcel.weight)
+        self.dispatcher.leave(consumer)
+        self.unacked -= self.accounts.pop(consumer).unacked
         self._touched.pop(consumer, None)
 
+    @property
+    def is_blocked(self) -> bool:
+        """Whether the whole subscription is at its limit of unacked messages."""
+        return 0 < (self._subscription.topic.policies.unacked_per_subscription or 0) <= self.unacked
+
     def close(self) -> None:
-        self._count_waiting(-self._waiting)
-        self._delays.close()
+        self._count_waiting(-self.waiting)
+        self.delays.close()
         self._chunks.close()
 
     def permits_changed(self, consumer: Consumer) -> None:
@@ -107,50 +112,83 @@ class SharedDelivery(Delivery):
     def acked(self, position: int) -> Iterable[int]:
         parcel = self._parcels.get(position)
         if parcel is None:
-            self._delays.forget(position)
+            self.delays.forget(position)
             return (position,)
-        positions = parcel.positions
-        for each in positions:
-            del self._parcels[each]
-        if (holder := self._dispatcher.holder_of(parcel)) is None:
-            self._dispatcher.withdraw(parcel)
+        positions = self._forget(parcel)
+        if (holder := self.dispatcher.holder_of(parcel)) is None:
+            self.dispatcher.withdraw(parcel)
             self._count_waiting(-parcel.weight)
-        else:
-            self._dispatcher.ack(parcel)
-            self._take_back(holder, parcel)
+            return positions
+        self.dispatcher.ack(parcel)
+        self._take_back(holder, parcel)
+        if self.selector is not None and self.selector.select(parcel.key or b"") is not holder:
+            lane = self.dispatcher.lanes.get(parcel.lane)
+            if not self.mode.out_of_order and (lane is None or lane.holder is None):
+                self.accounts[holder].drained += 1
+                self.drained += 1
         return positions
+
+    def acked_too_late(self, position: int, words: Sequence[int]) -> None:
+        if position in self._expired:
+            self._expired[position] &= bits_of(words)
+            if not self._expired[position]:
+                self.acked(position)
+
+    def withdraw(self, positions: list[int], *, frees_keys: bool) -> Iterable[int]:
+        """An expired entry keeps its key until its holder acks it, nacks it or leaves."""
+        others: list[int] = []
+        for position in positions:
+            self.delays.forget(position)
+            parcel = self._parcels.get(position)
+            if parcel is None or parcel.position in self._expired:
+                continue
+            others += parcel.positions
+            holder = self.dispatcher.holder_of(parcel)
+            if holder is None or frees_keys or not holder.has_been_sent(parcel.position):
+                self.acked(position)
+            else:
+                self.dispatcher.withdraw(parcel)
+                self._expired[parcel.position] = self._subscription.unacked_parts.get(position, -1)
+        for position in list(self._expired) if frees_keys else ():
+            self.acked(position)
+        return others
 
     def partly_acked(self, position: int, messages_left: int) -> None:
         parcel = self._parcels.get(position)
         if parcel is None or parcel.earlier_chunks:
             return
-        if (holder := self._dispatcher.holder_of(parcel)) is not None:
-            self._accounts[holder].unacked -= parcel.cost - messages_left
+        if (holder := self.dispatcher.holder_of(parcel)) is not None:
+            self.accounts[holder].unacked -= parcel.cost - messages_left
+            self.unacked -= parcel.cost - messages_left
             self._touched[holder] = None
         parcel.cost = messages_left
 
     def redeliver(self, consumer: Consumer, positions: list[int] | None) -> None:
         if positions is None:
-            parcels = list(self._dispatcher.in_flight_at(consumer).values())
+            parcels = list(self.dispatcher.in_flight_at(consumer).values())
         else:
             parcels = [self._parcels[at] for at in positions if at in self._parcels]
         counts = self._subscription.redeliveries
         for parcel in parcels:
-            if self._dispatcher.holder_of(parcel) is consumer:
-                if consumer.has_been_sent(parcel.position):
-                    for position in parcel.positions:
-                        counts[position] = counts.get(position, 0) + 1
-                self._dispatcher.nack(parcel)
-                self._take_back(consumer, parcel)
-                self._count_waiting(parcel.weight)
-        self._accounts[consumer].is_blocked = False
+            if self.dispatcher.holder_of(parcel) is not consumer:
+                continue
+            if parcel.position in self._expired:
+                self.acked(parcel.position)
+                continue
+            if consumer.has_been_sent(parcel.position):
+                consumer.note_redelivered(parcel.cost)
+                for position in parcel.positions:
+                    counts[position] = counts.get(position, 0) + 1
+            self.dispatcher.nack(parcel)
+            self._take_back(consumer, parcel)
+            self._count_waiting(parcel.weight)
+        self.accounts[consumer].is_blocked = False
         self._touched[consumer] = None
 
     def pump(self) -> None:
-        for consumer in self._touched:
-            self._update_permits(consumer)
+        self._update_permits()
         self._deliver()
-        if self._dispatcher.has_free_consumer and self._read():
+        if self.dispatcher.has_free_consumer and not self.is_blocked and self._read():
             self._deliver()
             self._subscription.pump_soon()
         touched, self._touched = self._touched, {}
@@ -158,37 +196,44 @@ class SharedDelivery(Delivery):
             consumer.flush()
 
     def _deliver(self) -> None:
-        deliveries = self._dispatcher.take_deliveries()
+        policies = self._subscription.topic.policies
+        consumer_limit, limit = policies.unacked_per_consumer or math.inf, -1
+        if policies.unacked_per_subscription:
+            limit = max(0, policies.unacked_per_subscription - self.unacked)
+        deliveries = self.dispatcher.take_deliveries(limit=limit)
+        if deliveries and self._has_priorities:  # The next priority's turn may have come.
+            self._subscription.pump_soon()
         for consumer, parcel in deliveries:
             for position in parcel.earlier_chunks:
                 consumer.enqueue(position, 1, parcel.size)
             consumer.enqueue(parcel.position, parcel.cost - len(parcel.earlier_chunks), parcel.size)
-            account = self._accounts[consumer]
+            account = self.accounts[consumer]
             account.granted -= parcel.cost
             account.unacked += parcel.cost
-            if account.unacked >= UNACKED_MAX:
+            self.unacked += parcel.cost
+            if account.unacked >= consumer_limit:
                 account.is_blocked = True
             self._touched[consumer] = None
         self._count_waiting(-sum(parcel.weight for _, parcel in deliveries))
 
     def _read(self) -> bool:
         """Take in due and new entries, and say whether that got any further."""
-        subscription, start = self._subscription, self._read_from
-        limit = min(READ_SIZE, self._look_ahead.room(self._waiting, subscription.pump_soon))
-        if not limit:
+        subscription, start = self._subscription, self.read_from
+        room = self._look_ahead.room(self.waiting, len(self.accounts), subscription.pump_soon)
+        if not (limit := min(READ_SIZE, room)):
             return False
-        due = self._delays.take_due(limit)
+        due = self.delays.take_due(limit)
         if due is not None:
             added = sum(self._admit(position, header) for position, header in due)
         else:
-            headers, self._read_from = subscription.read(start, limit)
+            headers, self.read_from = subscription.read(start, limit)
             added = sum(
                 self._admit(position, header)
                 for position, header in headers.items()
-                if header.deliver_at is None or not self._delays.park(position, header.deliver_at)
+                if header.deliver_at is None or not self.delays.park(position, header.deliver_at)
             )
         self._count_waiting(added)
-        if due is None and self._read_from == start:
+        if due is None and self.read_from == start:
             self._chunks.expire()
             return False
         return True
@@ -206,43 +251,51 @@ class SharedDelivery(Delivery):
         key = header.key if self._is_keyed else None
         is_ordered = self._is_keyed and not self.mode.out_of_order
         if header.mixed_by is not None and is_ordered:
-            self._warn_of_mixed_batch(header.mixed_by)
+            self._subscription.note_mixed_batch(header.mixed_by)
         lane = key if is_ordered else arrival
         parcel = Parcel(
             arrival, key, lane, cost, position=position, size=size, earlier_chunks=earlier
         )
         for each in parcel.positions:
             self._parcels[each] = parcel
-        self._dispatcher.add(parcel)
+        self.dispatcher.add(parcel)
         return parcel.weight
+
+    def _forget(self, parcel: Parcel) -> tuple[int, ...]:
+        positions = parcel.positions
+        for position in positions:
+            del self._parcels[position]
+        if self._expired:
+            self._expired.pop(parcel.position, None)
+        return positions
 
     def _take_back(self, consumer: Consumer, parcel: Parcel) -> None:
         if consumer.has_unsent:
             consumer.recall(parcel.positions)
-        self._accounts[consumer].unacked -= parcel.cost
+        self.accounts[consumer].unacked -= parcel.cost
+        self.unacked -= parcel.cost
         self._touched[consumer] = None
 
-    def _update_permits(self, consumer: Consumer) -> None:
-        account = self._accounts[consumer]
-        if account.unacked <= UNACKED_MAX // 2:
+    def _update_permits(self) -> None:
+        consumers = self.accounts if self._has_priorities else self._touched
+        rooms = {consumer: self._room_at(consumer) for consumer in consumers}
+        if self._has_priorities:  # Only the best priority that has room gets any.
+            best = min((it.priority for it, room in rooms.items() if room > 0), default=0)
+            rooms = {it: room if it.priority == best else 0 for it, room in rooms.items()}
+        for consumer, room in rooms.items():
+            account = self.accounts[consumer]
+            self.dispatcher.grant(consumer, room - account.granted)
+            account.granted = room
+
+    def _room_at(self, consumer: Consumer) -> int:
+        account = self.accounts[consumer]
+        limit = self._subscription.topic.policies.unacked_per_consumer
+        if not limit or account.unacked <= limit // 2:
             account.is_blocked = False
-        permits = min(consumer.permits, 0 if account.is_blocked else UNACKED_MAX - account.unacked)
-        self._dispatcher.grant(consumer, permits - account.granted)
-        account.granted = permits
+        if not limit:
+            return consumer.permits
+        return min(consumer.permits, 0 if account.is_blocked else limit - account.unacked)
 
     def _count_waiting(self, change: int) -> None:
-        self._waiting += change
+        self.waiting += change
         self._look_ahead.count(change)
-
-    def _warn_of_mixed_batch(self, producer: str) -> None:
-        if producer in self._warned or len(self._warned) >= PRODUCERS_WARNED_MAX:
-            return
-        self._warned.add(producer)
-        log.warning(
-            "producer %r puts several keys in one batch on %r. A batch goes whole to the owner of "
-            "its first key, so Key_Shared subscription %r cannot keep the others in order. Give "
-            "that producer key-based batching, or turn its batching off.",
-            producer,
-            self._subscription.topic.name,
-            self._subscription.name,
-        )

@@ -11,22 +11,20 @@ from keyshared.broker.protocol import SubType
 
 
 class SingleDelivery(Delivery):
-    _active: Consumer | None = None
+    active: Consumer | None = None
 
     def join(self, consumer: Consumer, ranges: list[tuple[int, int]]) -> None:
-        if self._active is None or consumer.priority < self._active.priority:
-            self._activate(consumer)
+        self._elect([*self._subscription.consumers, consumer])
 
     def leave(self, consumer: Consumer) -> None:
-        if consumer is self._active:
-            self._activate(min(self._subscription.consumers, key=lambda other: other.priority))
+        self._elect(list(self._subscription.consumers))
 
     def redeliver(self, consumer: Consumer, positions: list[int] | None) -> None:
-        if consumer is self._active:
+        if consumer is self.active:
             self._activate(consumer)
 
     def pump(self) -> None:
-        subscription, active = self._subscription, self._active
+        subscription, active = self._subscription, self.active
         assert active is not None
         if self.mode.kind == SubType.FAILOVER:
             for consumer in subscription.consumers:
@@ -34,19 +32,31 @@ class SingleDelivery(Delivery):
         active.flush()
         if active.permits <= 0 or active.has_unsent:
             return
-        start = self._read_from
-        headers, self._read_from = subscription.read(start, min(active.permits, READ_SIZE))
+        start = self.read_from
+        limit = min(active.permits, READ_SIZE)
+        headers, self.read_from = subscription.read(start, limit, active.reads_compacted)
         for position, header in headers.items():
             if active.permits <= 0:
-                self._read_from = position
+                self.read_from = position
                 break
-            active.enqueue(position, subscription.cost_of(position, header), header.size)
+            is_free = position == active.free_position and header.messages == 1
+            cost = 0 if is_free else subscription.cost_of(position, header)
+            active.enqueue(position, cost, header.size)
         active.flush()
-        if self._read_from != start:
+        if self.read_from != start:
             subscription.pump_soon()
 
+    def _elect(self, consumers: list[Consumer]) -> None:
+        """The first to connect of the best priority; but partitions go round them by name."""
+        best = min(consumer.priority for consumer in consumers)
+        candidates = [consumer for consumer in consumers if consumer.priority == best]
+        if (index := self._subscription.topic.name.partition_index) is not None:
+            candidates.sort(key=lambda consumer: consumer.name)
+        if (chosen := candidates[(index or 0) % len(candidates)]) is not self.active:
+            self._activate(chosen)
+
     def _activate(self, consumer: Consumer) -> None:
-        if self._active is not None:
-            self._active.recall_all()
-        self._active = consumer
-        self._read_from = 0
+        if self.active is not None:
+            self.active.recall_all()
+        self.active = consumer
+        self.read_from = 0

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Sequence
+import logging
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -11,15 +14,26 @@ import msgspec
 from keyshared.broker.consumer import Consumer
 from keyshared.broker.delivery import Delivery, Mode
 from keyshared.broker.entries import Header
-from keyshared.broker.protocol import Error, Refusal, SubType, Wire
+from keyshared.broker.meters import Meter
+from keyshared.broker.protocol import Error, Refusal, SubType, Wire, bits_of
 from keyshared.broker.shared import SharedDelivery
 from keyshared.broker.single import SingleDelivery
+from keyshared.broker.transient import TransientDelivery
 from keyshared.dispatch.cursor import Cursor
 
 if TYPE_CHECKING:
     from keyshared.broker.topic import Topic
 
+log = logging.getLogger("keyshared.broker")
+
 CONSUMERS_MAX = 10_000
+MIXING_PRODUCERS_MAX = 1_000
+SEEK_PATIENCE = 60.0  # How long a reader's cursor waits for its consumer to return from a seek.
+MIXED_BATCH_WARNING = (
+    "producer {producer!r} puts several keys in one batch on {topic!r}. A batch goes whole to the "
+    "owner of its first key, so Key_Shared subscription {subscription!r} cannot keep the others in "
+    "order. Give that producer key-based batching, or turn its batching off."
+)
 
 
 class SavedSubscription(msgspec.Struct):
@@ -27,6 +41,7 @@ class SavedSubscription(msgspec.Struct):
 
     cursor: bytes
     unacked_parts: dict[int, bytes]
+    properties: dict[str, str] = {}
 
 
 class Subscription:
@@ -35,40 +50,53 @@ class Subscription:
         cursor: Its open positions are the unacked entries. It always reaches the topic's end.
         unacked_parts: For each batch that is partly acked, a bit for each message that is not.
         delivery: Exists while consumers are connected, since the type belongs to them.
+        is_durable: Otherwise it is not stored, and goes with its last consumer.
+        started_at: The position that a reader or a seek named.
+        warnings: By producer, for each whose batches have mixed keys.
     """
 
-    def __init__(
-        self, topic: Topic, name: str, cursor: Cursor, unacked_parts: dict[int, int]
-    ) -> None:
+    def __init__(self, topic: Topic, name: str, cursor: Cursor, is_durable: bool = True) -> None:
         self.topic = topic
         self.name = name
         self.cursor = cursor
-        self.unacked_parts = unacked_parts
+        self.is_durable = is_durable
+        self.unacked_parts: dict[int, int] = {}
+        self.properties: dict[str, str] = {}
         self.redeliveries: dict[int, int] = {}
         self.consumers: dict[Consumer, None] = {}
         self.delivery: Delivery | None = None
+        self.last_mode: Mode | None = None
+        self.started_at: int | None = None
+        self.warnings: dict[str, str] = {}
+        self.sent, self.acks, self.redelivered = Meter(), Meter(), Meter()
+        self.expired, self.dropped = Meter(), Meter()
         self._pump_is_due = False
+        self._lapse: asyncio.TimerHandle | None = None
 
     @classmethod
     def from_bytes(cls, topic: Topic, name: str, data: bytes) -> Subscription:
         saved = msgspec.msgpack.decode(data, type=SavedSubscription)
-        cursor = Cursor.from_bytes(saved.cursor)
-        cursor.extend_to(topic.end)
-        parts = {at: int.from_bytes(bits, "little") for at, bits in saved.unacked_parts.items()}
-        return cls(topic, name, cursor, parts)
+        subscription = cls(topic, name, Cursor.from_bytes(saved.cursor))
+        subscription.cursor.extend_to(topic.end)
+        subscription.unacked_parts = decode_parts(saved.unacked_parts)
+        subscription.properties = saved.properties
+        return subscription
 
     def to_bytes(self) -> bytes:
-        parts = {
-            position: bits.to_bytes((bits.bit_length() + 7) // 8, "little")
-            for position, bits in self.unacked_parts.items()
-        }
-        return msgspec.msgpack.encode(SavedSubscription(self.cursor.to_bytes(), parts))
+        cursor, parts = self.cursor.to_bytes(), encode_parts(self.unacked_parts)
+        return msgspec.msgpack.encode(SavedSubscription(cursor, parts, self.properties))
+
+    def note_change(self) -> None:
+        if self.is_durable:
+            self.topic.note_change(self.name)
 
     # Members
 
     def attach(self, consumer: Consumer, mode: Mode, ranges: list[tuple[int, int]]) -> None:
         delivery = self.delivery
-        if delivery is None:
+        if delivery is None and not self.topic.is_persistent:
+            delivery = TransientDelivery(self, mode)
+        elif delivery is None:
             is_shared = mode.kind in (SubType.SHARED, SubType.KEY_SHARED)
             delivery = (SharedDelivery if is_shared else SingleDelivery)(self, mode)
         elif delivery.mode != mode or mode.kind == SubType.EXCLUSIVE:
@@ -78,7 +106,10 @@ class Subscription:
             text = f"a subscription can have at most {CONSUMERS_MAX:,} consumers"
             raise Refusal(Error.NOT_ALLOWED, text)
         delivery.join(consumer, ranges)
-        self.delivery = delivery
+        self.delivery, self.last_mode = delivery, mode
+        if self._lapse is not None:
+            self._lapse.cancel()
+            self._lapse = None
         self.consumers[consumer] = None
         self.pump_soon()
 
@@ -92,49 +123,104 @@ class Subscription:
         else:
             self.delivery.close()
             self.delivery = None
+            if not self.is_durable and self._lapse is None:
+                self.topic.unsubscribe(self)
+
+    def evict_consumers(self) -> None:
+        for consumer in list(self.consumers):
+            consumer.evict()
+
+    # Moving the cursor
+
+    def seek(self, position: int, unacked_part: int = 0) -> None:
+        """All before `position` is acked, and nothing from it on. The consumers subscribe again."""
+        if not self.is_durable and self._lapse is None:
+            loop = asyncio.get_running_loop()
+            self._lapse = loop.call_later(SEEK_PATIENCE, self.topic.unsubscribe, self)
+        self.evict_consumers()
+        self.cursor, self.started_at = self.topic.cursor_from(position), position
+        is_in_batch = (
+            unacked_part and not self.cursor.is_finished(position) and position < self.topic.end
+        )
+        self.unacked_parts = {position: unacked_part} if is_in_batch else {}
+        self.redeliveries.clear()
+        self.note_change()
+
+    def expire(self, age: float) -> int:
+        """Count as acked the entries older than `age` seconds, and return how many they were."""
+        end = self.topic.log.first_published_from((time.time() - age) * 1000, self.cursor.mark)
+        if count := self._drop_below(end, frees_keys=False):
+            self.expired.add(count)
+        return count
+
+    def skip(self, count: int) -> None:
+        """Count the oldest entries as acked. Their keys move on at once."""
+        is_all = count >= self.cursor.open_count
+        self._drop_below(
+            self.cursor.end if is_all else self.cursor.nth_open(count), frees_keys=True
+        )
+
+    def _drop_below(self, end: int, *, frees_keys: bool) -> int:
+        before = self.cursor.open_count
+        if self.cursor.mark >= end and not frees_keys:
+            return 0
+        if self.delivery is not None:
+            was_read = min(end, self.delivery.read_from).__gt__
+            positions = list(takewhile(was_read, self.cursor.open_positions()))
+            self.finish(self.delivery.withdraw(positions, frees_keys=frees_keys))
+        self._finish_below(end)
+        self.note_change()
+        self.pump_soon()
+        return before - self.cursor.open_count
 
     # Acks. One for an entry that is unknown, or already acked, or at another consumer is normal.
 
-    def ack(self, ids: Iterable[Wire], *, cumulative: bool) -> None:
+    def ack(self, ids: Iterable[Wire], *, cumulative: bool) -> int:
+        """Returns how many entries that finished."""
+        assert self.delivery is not None
         if cumulative and not isinstance(self.delivery, SingleDelivery):
-            return  # It would finish whatever other lanes had not.
+            return 0  # It would finish whatever other lanes had not.
+        cursor, topic_id = self.cursor, self.topic.id
+        before = cursor.open_count
         for message_id in ids:
             position = message_id.entryId
-            if message_id.ledgerId != self.topic.id or not 0 <= position < self.cursor.end:
+            if message_id.ledgerId != topic_id or not 0 <= position < cursor.end:
                 continue
             if cumulative:
                 self._finish_below(position)
-            if self.cursor.is_finished(position):
-                continue
-            if message_id.ack_set:
+            if cursor.is_finished(position):
+                self.delivery.acked_too_late(position, message_id.ack_set)
+            elif message_id.ack_set:
                 self._ack_part(position, message_id.ack_set)
             else:
                 self._ack_whole(position)
-        self.topic.note_change(self.name)
+        self.note_change()
         self.pump_soon()
+        self.acks.add(count := before - cursor.open_count)
+        return count
 
     def finish(self, positions: Iterable[int]) -> None:
         """Count entries as acked that no consumer has or will get."""
+        self._finish_each(positions)
+        self.note_change()
+
+    def _finish_each(self, positions: Iterable[int]) -> None:
         for position in positions:
             self.cursor.finish(position)
             self.unacked_parts.pop(position, None)
             self.redeliveries.pop(position, None)
-        self.topic.note_change(self.name)
 
     def _ack_whole(self, position: int) -> None:
         assert self.delivery is not None
-        self.finish(self.delivery.acked(position))
+        self._finish_each(self.delivery.acked(position))
 
     def _ack_part(self, position: int, words: Sequence[int]) -> None:
         assert self.delivery is not None
         bits = self.unacked_parts.get(position)
         if bits is None:
-            header = self.topic.context.database.headers(self.topic.id, [position]).get(position)
+            header = self.topic.log.headers([position]).get(position)
             bits = 0 if header is None else (1 << header.messages) - 1
-        needed = words[: bits.bit_length() // 64 + 1]
-        bits &= int.from_bytes(
-            b"".join(word.to_bytes(8, "little", signed=True) for word in needed), "little"
-        )
+        bits &= bits_of(words[: bits.bit_length() // 64 + 1])
         if bits:
             self.unacked_parts[position] = bits
             self.delivery.partly_acked(position, bits.bit_count())
@@ -149,15 +235,28 @@ class Subscription:
 
     # Reading
 
-    def read(self, start: int, limit: int) -> tuple[dict[int, Header], int]:
+    def read(
+        self, start: int, limit: int, compacted: bool = False
+    ) -> tuple[dict[int, Header], int]:
         """The next unacked entries from `start` on, and where to go on from."""
-        positions = self.cursor.open_from(start, limit)
+        survivors = self.topic.compaction.cursor if compacted else None
+        positions = (survivors or self.cursor).open_from(max(start, self.cursor.mark), limit)
         if not positions:
             return {}, start
-        headers = self.topic.context.database.headers(self.topic.id, positions)
+        end = positions[-1] + 1
+        if survivors is not None:
+            positions = [each for each in positions if not self.cursor.is_finished(each)]
+        headers = self.topic.log.headers(positions)
         if len(headers) < len(positions):
             self.finish(position for position in positions if position not in headers)
-        return headers, positions[-1] + 1
+        return headers, end
+
+    def note_mixed_batch(self, producer: str) -> None:
+        if producer not in self.warnings and len(self.warnings) < MIXING_PRODUCERS_MAX:
+            self.warnings[producer] = MIXED_BATCH_WARNING.format(
+                producer=producer, topic=str(self.topic.name), subscription=self.name
+            )
+            log.warning("%s", self.warnings[producer])
 
     def cost_of(self, position: int, header: Header) -> int:
         """Java's client gives no permit back for the acked messages of a batch."""
@@ -174,3 +273,14 @@ class Subscription:
         self._pump_is_due = False
         if self.delivery is not None:
             self.delivery.pump()
+        if self.topic.saved.is_terminated and not self.cursor.open_count:
+            for consumer in self.consumers:
+                consumer.announce_the_end()
+
+
+def encode_parts(parts: Mapping[int, int]) -> dict[int, bytes]:
+    return {at: bits.to_bytes((bits.bit_length() + 7) // 8, "little") for at, bits in parts.items()}
+
+
+def decode_parts(stored: Mapping[int, bytes]) -> dict[int, int]:
+    return {at: int.from_bytes(bits, "little") for at, bits in stored.items()}

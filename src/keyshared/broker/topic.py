@@ -1,105 +1,228 @@
-"""A topic: its entries on disk, its subscriptions, and which entries may be deleted."""
+"""A topic: its entries, its producers and its subscriptions."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import time
 
 import msgspec
 
+from keyshared.broker.access import Producers
+from keyshared.broker.compaction import Compaction
 from keyshared.broker.context import Context
 from keyshared.broker.database import State
+from keyshared.broker.log import TRIMS_PER_COMMIT, Log, SavedLog
+from keyshared.broker.meters import Meter
+from keyshared.broker.names import TopicName
 from keyshared.broker.protocol import Error, Refusal
-from keyshared.broker.subscription import Subscription
+from keyshared.broker.subscription import Subscription, decode_parts, encode_parts
 from keyshared.dispatch.cursor import Cursor
 
-if TYPE_CHECKING:
-    from keyshared.broker.producer import Producer
-
 SUBSCRIPTIONS_MAX = 10_000
-TRIMS_PER_COMMIT = 4_096
-# The newest one to two spans of this many bytes stay even when acked. Pulsar keeps its current
-# ledger likewise, and programs that subscribe late rely on it.
-TAIL_SPAN = 4 * 2**20
+NOT_STORED = 0  # The id of every non-persistent topic. Its log stays empty.
 
 
-class SavedTopic(msgspec.Struct):
-    """Stored as MessagePack. `kept` is a cursor whose open positions are the entries on disk."""
+class SavedCompaction(msgspec.Struct):
+    cursor: bytes
+    parts: dict[int, bytes]
+    horizon: int
 
-    kept: bytes
-    tail_from: int = 0
-    span_from: int = 0
-    span_size: int = 0
+
+class SavedTopic(SavedLog):
+    """Stored as MessagePack. The defaults are what a topic of version 1 gets.
+
+    Attributes:
+        created_at: Milliseconds since 1970.
+        epoch: It rises with each exclusive producer.
+        knows_its_schema: Otherwise it may have been written with one that was not stored.
+    """
+
+    created_at: int = 0
+    epoch: int | None = None
+    is_terminated: bool = False
+    knows_its_schema: bool = False
+    properties: dict[str, str] = msgspec.field(default_factory=dict)
+    compaction: bytes | None = None  # A `SavedCompaction`, encoded only when it changes.
 
 
 class Topic:
-    def __init__(self, context: Context, topic_id: int, name: str, saved: bytes | None) -> None:
+    def __init__(
+        self, context: Context, topic_id: int, name: TopicName, stored: bytes | None
+    ) -> None:
         self.context = context
         self.id = topic_id  # Clients see it as the ledger id, and a position as the entry id.
         self.name = name
-        self.producers: dict[str, Producer] = {}
+        self.is_persistent = name.is_persistent
+        self.is_deleted = False
+        self.policies = context.catalog.policies_of(name)
+        self.producers = Producers(self)
         self.subscriptions: dict[str, Subscription] = {}
+        self.received = Meter()
         self._changed: set[str] = set()
-        if saved is None:
-            self._saved, self._kept = SavedTopic(b""), Cursor()
-            context.journal.note_change(self)
+        if stored is None:
+            self.saved = SavedTopic(created_at=int(time.time() * 1000), knows_its_schema=True)
+            self.note_change()
         else:
-            self._saved = msgspec.msgpack.decode(saved, type=SavedTopic)
-            self._kept = Cursor.from_bytes(self._saved.kept)
-            self._kept.extend_to(context.database.end_of(topic_id))
+            self.saved = msgspec.msgpack.decode(stored, type=SavedTopic)
+        self.log = Log(context.database, topic_id, self.saved)
+        self.compaction = Compaction(self)
+        if self.saved.compaction is not None:
+            self._restore_compaction(self.saved.compaction)
 
     @property
     def end(self) -> int:
         """The position of the next entry. All below it have been on disk."""
-        return self._kept.end
+        return self.log.kept.end
 
     @property
-    def may_have_acked_entries(self) -> bool:
-        return bool(self.subscriptions) and self._kept.mark < self._saved.tail_from
+    def has_clients(self) -> bool:
+        return bool(self.producers.connected) or any(
+            subscription.consumers for subscription in self.subscriptions.values()
+        )
 
-    def subscription(self, name: str, *, from_earliest: bool) -> Subscription:
-        """Find it, or make it."""
+    def position_of(self, ledger: int, entry: int) -> int:
+        """Where a message id points. The ids for "earliest" and "latest" lie beyond both ends."""
+        if ledger != self.id:
+            return 0 if ledger < self.id else self.end
+        return min(max(entry, 0), self.end)
+
+    def cursor_from(self, position: int) -> Cursor:
+        cursor = self.log.kept.copy()
+        cursor.finish_below(position)
+        return cursor
+
+    # Subscriptions
+
+    def subscribe(self, name: str, start: int, *, is_durable: bool = True) -> Subscription:
+        """Find it, or make it with everything from `start` on unacked."""
         if name not in self.subscriptions:
             if len(self.subscriptions) >= SUBSCRIPTIONS_MAX:
                 text = f"a topic can have at most {SUBSCRIPTIONS_MAX:,} subscriptions"
                 raise Refusal(Error.NOT_ALLOWED, text)
-            cursor = self._kept.copy() if from_earliest else Cursor(self.end)
-            self.subscriptions[name] = Subscription(self, name, cursor, {})
-            self.note_change(name)
+            self.subscriptions[name] = Subscription(self, name, self.cursor_from(start), is_durable)
+            self.subscriptions[name].note_change()
         return self.subscriptions[name]
 
-    def unsubscribe(self, name: str) -> None:
-        del self.subscriptions[name]
-        self.note_change(name)
+    def unsubscribe(self, subscription: Subscription) -> None:
+        """Delete it, and send its consumers away."""
+        if self.subscriptions.get(subscription.name) is subscription:
+            del self.subscriptions[subscription.name]
+            subscription.evict_consumers()
+            subscription.note_change()
 
-    def note_change(self, subscription: str) -> None:
-        self._changed.add(subscription)
-        self.context.journal.note_change(self)
+    # What an operator can do
 
-    def note_appended(self, end: int, size: int) -> None:
-        self._kept.extend_to(end)
+    def evict_clients(self) -> None:
+        """They connect again by themselves."""
+        self.producers.evict_all()
+        for subscription in list(self.subscriptions.values()):
+            subscription.evict_consumers()
+
+    def terminate(self) -> None:
+        self.saved.is_terminated = True
+        self.producers.evict_all()
+        self.note_change()
         for subscription in self.subscriptions.values():
-            subscription.cursor.extend_to(self.end)
             subscription.pump_soon()
-        saved = self._saved
-        saved.span_size += size
-        if saved.span_size >= TAIL_SPAN:
-            saved.tail_from, saved.span_from, saved.span_size = saved.span_from, self.end, 0
+
+    def refresh_policies(self) -> None:
+        self.policies = self.context.catalog.policies_of(self.name)
+        for subscription in self.subscriptions.values():
+            for consumer in subscription.consumers:
+                consumer.stir()
+
+    def delete(self) -> None:
+        self.is_deleted = True
+        self.compaction.cancel()
+        self.evict_clients()
+        self.note_change()
+
+    # Time
+
+    @property
+    def needs_upkeep(self) -> bool:
+        policies = self.policies
+        return self.is_persistent and bool(
+            policies.ttl or policies.retention or policies.compaction_threshold
+        )
+
+    def keep_up(self) -> None:
+        """Enforce the policies that no event triggers."""
+        policies = self.policies
+        if policies.ttl:
+            for subscription in self.subscriptions.values():
+                subscription.expire(policies.ttl)
+        if policies.compaction_threshold:
+            self.compaction.keep_entries()
+            if self.compaction.new_bytes > policies.compaction_threshold:
+                self.compaction.start()
+        if policies.retention:
+            below = self.log.retained_from(policies.retention)
+            if self.log.kept.mark < below and self.log.kept.copy().catch_up_with(
+                self._cursors(), below, 1
+            ):
+                self.note_change()
+
+    # Storage
+
+    def note_change(self, subscription: str | None = None) -> None:
+        if self.is_persistent:
+            if subscription is not None:
+                self._changed.add(subscription)
+            self.context.journal.note_change(self)
+
+    def note_appended(self, end: int, messages: int, size: int) -> None:
+        self.log.note_appended(end, size)
+        self.received.add(messages, size)
+        for subscription in self.subscriptions.values():
+            subscription.cursor.extend_to(end)
+            subscription.pump_soon()
+        if self.compaction.cursor is not None:
+            self.compaction.cursor.extend_to(end)
+            self.compaction.new_bytes += size
         self.context.journal.note_change(self)
+
+    def note_compacted(self) -> None:
+        compaction = self.compaction
+        cursor, parts = compaction.keep_entries().to_bytes(), encode_parts(compaction.parts)
+        saved = SavedCompaction(cursor, parts, compaction.horizon)
+        self.saved.compaction = msgspec.msgpack.encode(saved)
+        self.note_change()
 
     def collect(self, state: State, *, may_trim: bool) -> bool:
         """Add what has changed to `state`. Returns True if there is more to trim."""
+        if self.is_deleted:
+            state.deleted_topics.add(self.id)
+            state.topics.pop(self.id, None)
+            return False
         for name in self._changed:
-            subscription = self.subscriptions.get(name)
-            state.subscriptions[self.id, name] = subscription.to_bytes() if subscription else None
+            found = self.subscriptions.get(name)
+            is_stored = found is not None and found.is_durable
+            state.subscriptions[self.id, name] = found.to_bytes() if found and is_stored else None
         self._changed.clear()
-        trimmed: list[int] = []
-        if self.subscriptions and may_trim:  # With no subscription, nothing has been acked.
-            cursors = [subscription.cursor for subscription in self.subscriptions.values()]
-            is_short_of_room = self.context.journal.failure is not None
-            below = self.end if is_short_of_room else self._saved.tail_from
-            trimmed = self._kept.catch_up_with(cursors, below, TRIMS_PER_COMMIT)
+        trimmed = self._trim() if may_trim else []
         if trimmed:
             state.trimmed.append((self.id, trimmed))
-        self._saved.kept = self._kept.to_bytes()
-        state.topics[self.id] = self.name, msgspec.msgpack.encode(self._saved)
+        self.log.save()
+        state.topics[self.id] = str(self.name), msgspec.msgpack.encode(self.saved)
         return not may_trim or len(trimmed) == TRIMS_PER_COMMIT
+
+    def _trim(self) -> list[int]:
+        retention = self.policies.retention
+        if retention is None and not any(it.is_durable for it in self.subscriptions.values()):
+            return []  # Nothing has been acked.
+        if retention is None and self.context.journal.failure is not None:
+            return self.log.trim(self._cursors(), self.end)  # The disk is full: the tail goes too.
+        return self.log.trim(self._cursors(), self.log.retained_from(retention))
+
+    def _cursors(self) -> list[Cursor]:
+        cursors = [subscription.cursor for subscription in self.subscriptions.values()]
+        if self.compaction.cursor is not None or self.policies.compaction_threshold:
+            cursors.append(self.compaction.keep_entries())
+        return cursors
+
+    def _restore_compaction(self, stored: bytes) -> None:
+        saved, compaction = msgspec.msgpack.decode(stored, type=SavedCompaction), self.compaction
+        compaction.cursor = Cursor.from_bytes(saved.cursor)
+        compaction.cursor.extend_to(self.end)
+        compaction.parts, compaction.horizon = decode_parts(saved.parts), saved.horizon
+        compaction.new_bytes = self.context.database.size_from(self.id, saved.horizon)

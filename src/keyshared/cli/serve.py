@@ -26,6 +26,14 @@ def serve(
     ] = "keyshared-data",
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", help="The port; 0 picks a free one.")] = 6650,
+    http_port: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            help="The port for the admin API, the metrics and the dashboard; 0 picks a free one. "
+            "The default is 8080, or a free one if that is taken or --port is 0.",
+        ),
+    ] = None,
     in_flight_per_key: Annotated[
         int | None,
         Option(
@@ -53,8 +61,9 @@ def serve(
     """Run a single-node broker for unmodified Pulsar clients."""
     if not data:
         raise CommandError("--data needs the name of a folder")
-    if not 0 <= port <= 65_535:
-        raise CommandError(f"--port must be from 0 to 65535, not {port}")
+    for flag, value in {"--port": port, "--http-port": http_port}.items():
+        if value is not None and not 0 <= value <= 65_535:
+            raise CommandError(f"{flag} must be from 0 to 65535, not {value}")
     for flag, value in {
         "--in-flight-per-key": in_flight_per_key,
         "--look-ahead": look_ahead,
@@ -71,6 +80,7 @@ def serve(
     try:
         from keyshared.broker import server
         from keyshared.broker.folder import StorageError
+        from keyshared.broker.listening import ListenError, Site
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _BROKER_MODULES:
             raise
@@ -82,14 +92,18 @@ def serve(
         data=Path(data),
         host=host,
         port=port,
+        http_port=0 if http_port is None and port == 0 else http_port,
         in_flight_per_key=in_flight_per_key,
         look_ahead=look_ahead,
         deduplication=deduplication,
     )
 
-    def announce(url: str) -> None:
+    def announce(site: Site) -> None:
         with contextlib.suppress(OSError):  # Nobody reading is no reason to stop serving.
-            print(f"keyshared is ready at {url}", flush=True)
+            # Scripts read the first line, and those that ask for an HTTP port the second.
+            print(f"keyshared is ready at {site.url}", flush=True)
+            output = sys.stderr if http_port is None else sys.stdout
+            print(f"its dashboard is at {site.http_url}", file=output, flush=True)
 
     async def until_a_signal() -> None:
         stop = asyncio.Event()
@@ -101,7 +115,7 @@ def serve(
     try:
         with asyncio.Runner(loop_factory=_loop_factory()) as runner:
             runner.run(until_a_signal())
-    except (StorageError, server.ListenError) as error:
+    except (StorageError, ListenError) as error:
         raise CommandError(str(error)) from error
 
 

@@ -36,6 +36,14 @@ class Cursor:
         """One past the highest position ever admitted."""
         return self._end
 
+    @property
+    def open_count(self) -> int:
+        return len(self._open)
+
+    def nth_open(self, index: int) -> int:
+        """Counted as in a list."""
+        return self._open[index]
+
     def open_positions(self) -> Iterator[int]:
         return iter(self._open.copy())
 

@@ -1,0 +1,1 @@
+"""The HTTP port: Pulsar's admin API and metrics, `why`, and the dashboard."""

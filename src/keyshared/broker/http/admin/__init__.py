@@ -1,0 +1,5 @@
+"""Pulsar's admin API, HTTP lookup and metrics."""
+
+from keyshared.broker.http.routes import Routes
+
+routes = Routes()

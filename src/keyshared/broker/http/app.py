@@ -1,0 +1,123 @@
+"""The web server: it checks each request's origin and token, and then calls its route."""
+
+import functools
+import ipaddress
+import socket
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from aiohttp import web
+from yarl import URL
+
+from keyshared.broker.guard import Identity
+from keyshared.broker.http import admin, dashboard
+from keyshared.broker.http.routes import Call, HttpError, Route
+from keyshared.broker.listening import Site
+from keyshared.broker.policies import Right
+from keyshared.broker.protocol import Error, Refusal
+
+BODY_SIZE_MAX = 8 * 2**20
+SHUTDOWN_PATIENCE = 1.0
+ROUTES = [*admin.routes, *dashboard.routes]
+
+_STATUS_OF = {
+    Error.AUTHENTICATION: 401,
+    Error.AUTHORIZATION: 403,
+    Error.TOPIC_NOT_FOUND: 404,
+    Error.INCOMPATIBLE_SCHEMA: 409,
+}
+# No reply may be run as a script or shown in a frame by a page from elsewhere.
+_SAFETY_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+async def start(listener: socket.socket, site: Site) -> web.BaseRunner:
+    @web.middleware
+    async def guarded(request: web.Request, handler: _Handler) -> web.StreamResponse:
+        response = await _answer(request, handler, site)
+        response.headers.update(_SAFETY_HEADERS)
+        return response
+
+    app = web.Application(middlewares=[guarded], client_max_size=BODY_SIZE_MAX)
+    for route in ROUTES:
+        app.router.add_route(route.method, route.path, functools.partial(_call, route, site))
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=SHUTDOWN_PATIENCE)
+    await runner.setup()
+    await web.SockSite(runner, listener, ssl_context=site.tls, backlog=1_024).start()
+    return runner
+
+
+async def _answer(request: web.Request, handler: _Handler, site: Site) -> web.StreamResponse:
+    try:
+        _check_origin(request, site)
+        return await handler(request)
+    except HttpError as error:
+        return _json({"reason": str(error)}, error.status)
+    except Refusal as refusal:
+        response = _json({"reason": str(refusal)}, _STATUS_OF.get(refusal.code, 412))
+        if refusal.code == Error.AUTHENTICATION:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+        reason = f"keyshared does not support {request.method} {request.rel_url.raw_path}"
+        return _json({"reason": reason}, error.status)
+    except web.HTTPException as error:
+        return _json({"reason": error.text}, error.status)
+
+
+async def _call(route: Route, site: Site, request: web.Request) -> web.StreamResponse:
+    guard, identity = site.topics.context.guard, Identity("")
+    if route.needs != "nothing":
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        identity = guard.identify(token if scheme.lower() == "bearer" else None)
+    call = Call(request, site, identity)
+    if route.needs not in ("nothing", "token"):
+        guard.check(identity, None if route.needs == "any" else Right(route.needs), call.scope)
+    result = await route.handler(call)
+    if request.method != "GET":
+        await call.saved()
+    if isinstance(result, web.StreamResponse):
+        return result
+    return web.Response(status=204) if result is None else _json(result, 200)
+
+
+def _check_origin(request: web.Request, site: Site) -> None:
+    """A browser lets any page send requests here, or point a name of its own at this address."""
+    origin = request.headers.get("Origin")
+    if origin is not None and origin != f"{request.scheme}://{request.host}":
+        raise HttpError(403, "a page from another origin cannot use this broker")
+    is_a_link = request.method == "GET" and request.path == "/"
+    if (
+        request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin")
+        and not is_a_link
+    ):
+        raise HttpError(403, "a page from another origin cannot use this broker")
+    is_private = _is_loopback(site.http_address[0]) and not site.topics.context.guard.wants_tokens
+    if is_private and "Host" in request.headers and not _names_loopback(request.host):
+        raise HttpError(403, "this broker answers only to localhost and to loopback addresses")
+
+
+def _names_loopback(host_and_port: str) -> bool:
+    try:
+        host = URL(f"//{host_and_port}").host or ""
+    except ValueError:
+        return False
+    return host == "localhost" or _is_loopback(host)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _json(value: object, status: int) -> web.Response:
+    body = msgspec.json.encode(value)
+    return web.Response(body=body, status=status, content_type="application/json")

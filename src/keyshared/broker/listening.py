@@ -1,0 +1,100 @@
+"""The broker's two ports."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import importlib
+import logging
+import os
+import socket
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from keyshared.broker.link import Links
+from keyshared.broker.lookups import url_of
+from keyshared.broker.topics import Topics
+
+if TYPE_CHECKING:
+    import ssl
+
+    from aiohttp import web
+
+log = logging.getLogger("keyshared.broker")
+
+USUAL_HTTP_PORT = 8080
+
+
+class ListenError(Exception):
+    """The address cannot be used. The text is one line for the operator."""
+
+    is_taken = False
+
+
+class Site(NamedTuple):
+    """A running broker."""
+
+    topics: Topics
+    links: Links
+    address: tuple[Any, ...]
+    http_address: tuple[Any, ...]
+    tls: ssl.SSLContext | None
+
+    @property
+    def url(self) -> str:
+        return url_of("pulsar+ssl" if self.tls else "pulsar", self.address)
+
+    @property
+    def http_url(self) -> str:
+        return url_of("https" if self.tls else "http", self.http_address)
+
+
+class HttpPort:
+    """Loads the web server at the first request, since it doubles the start and adds 12 MB."""
+
+    def __init__(self, listener: socket.socket, site: Site) -> None:
+        self._listener = listener
+        self._site = site
+        self._loop = asyncio.get_running_loop()
+        self._started: asyncio.Task[web.BaseRunner] | None = None
+        self._loop.add_reader(listener.fileno(), self._on_first_client)
+
+    async def close(self) -> None:
+        if self._started is None:
+            self._loop.remove_reader(self._listener.fileno())
+        else:
+            await (await self._started).cleanup()
+
+    def _on_first_client(self) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        self._started = asyncio.create_task(self._start())
+
+    async def _start(self) -> web.BaseRunner:
+        await asyncio.to_thread(importlib.import_module, "keyshared.broker.http.app")
+        from keyshared.broker.http.app import start
+
+        return await start(self._listener, self._site)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(
+            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        return socket.create_server(address[:2], family=family, backlog=1_024)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else error
+        refusal = ListenError(f"cannot listen on {host} port {port}: {cause}")
+        refusal.is_taken = number == errno.EADDRINUSE
+        raise refusal from None
+
+
+def bind_http(host: str, port: int | None) -> socket.socket:
+    try:
+        return bind(host, USUAL_HTTP_PORT if port is None else port)
+    except ListenError as error:
+        if port is not None or not error.is_taken:
+            raise
+    log.warning("port %d is taken, so HTTP gets a free one; --http-port chooses", USUAL_HTTP_PORT)
+    return bind(host, 0)

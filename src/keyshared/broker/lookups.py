@@ -1,0 +1,83 @@
+"""Answers a client's questions about topics. Each function may raise `Refusal`."""
+
+from typing import Any
+
+from keyshared.broker.frames import MESSAGE_SIZE_MAX
+from keyshared.broker.names import checked_name
+from keyshared.broker.protocol import Error, Refusal, Type, Wire, unsupported
+from keyshared.broker.schemas import version_bytes
+from keyshared.broker.session import Session
+
+PARTITIONS_FOUND, PARTITIONS_FAILED = 0, 1
+LOOKUP_CONNECT, LOOKUP_FAILED = 1, 2
+_PERSISTENT, _NON_PERSISTENT = 0, 1  # Any other mode lists both.
+
+
+def partitions(session: Session, request: Wire) -> None:
+    name = session.permitted(request.topic, None)
+    if name.namespace == "pulsar/system" and name.local.startswith("transaction_coordinator"):
+        raise unsupported("transactions")
+    session.reply(
+        Type.PARTITIONED_METADATA_RESPONSE,
+        request_id=request.request_id,
+        response=PARTITIONS_FOUND,
+        partitions=session.topics.look_up(name, may_create=request.metadata_auto_creation_enabled),
+    )
+
+
+def broker(session: Session, request: Wire) -> None:
+    session.permitted(request.topic, None)
+    session.reply(
+        Type.LOOKUP_RESPONSE,
+        request_id=request.request_id,
+        response=LOOKUP_CONNECT,
+        brokerServiceUrl=url_of("pulsar", session.address),
+        brokerServiceUrlTls=url_of("pulsar+ssl", session.address) if session.is_encrypted else None,
+        authoritative=True,
+        # The client then dials the address that it already has, so mapped ports work.
+        proxy_through_service_url=True,
+    )
+
+
+def topics(session: Session, request: Wire) -> None:
+    """Clients match their pattern themselves."""
+    namespace = checked_name("namespace", request.namespace)
+    session.context.guard.check(session.identity, None, namespace)
+    names = [
+        str(topic.name)
+        for topic in session.topics.in_namespace(namespace)
+        if request.mode != (_NON_PERSISTENT if topic.is_persistent else _PERSISTENT)
+    ]
+    if sum(len(name.encode()) + 4 for name in names) > MESSAGE_SIZE_MAX:
+        raise Refusal(Error.NOT_ALLOWED, f"{namespace} has too many topics to list in one reply")
+    session.reply(
+        Type.GET_TOPICS_OF_NAMESPACE_RESPONSE, request_id=request.request_id, topics=names
+    )
+
+
+def schema(session: Session, request: Wire) -> None:
+    name = session.permitted(request.topic, None)
+    versions = session.context.schemas.versions(name)
+    wanted = request.schema_version
+    found = next((it for it in reversed(versions) if wanted in (b"", version_bytes(it))), None)
+    if found is None:
+        raise Refusal(Error.TOPIC_NOT_FOUND, f"{name} has no such schema")
+    session.reply(
+        Type.GET_SCHEMA_RESPONSE,
+        request_id=request.request_id,
+        schema_version=version_bytes(found),
+        schema={
+            "name": name.parent.local,
+            "type": found.type,
+            "schema_data": found.data,
+            "properties": [
+                {"key": key.encode(), "value": value.encode()}
+                for key, value in found.properties.items()
+            ],
+        },
+    )
+
+
+def url_of(scheme: str, address: tuple[Any, ...]) -> str:
+    host, port = address[:2]
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -1,0 +1,72 @@
+"""Answers the commands of producers. Each function may raise `Refusal`."""
+
+import secrets
+
+from keyshared.broker.journal import CANNOT_SAVE
+from keyshared.broker.names import checked_name
+from keyshared.broker.policies import Right
+from keyshared.broker.producer import Producer
+from keyshared.broker.protocol import Error, Refusal, Type, Violation, Wire
+from keyshared.broker.schemas import schema_of, version_bytes
+from keyshared.broker.session import Session
+
+
+def open_producer(session: Session, request: Wire) -> None:
+    if session.context.journal.failure is not None:
+        raise Refusal(Error.PRODUCER_BLOCKED, CANNOT_SAVE)
+    if (producer := session.producers.get(request.producer_id)) is None:
+        producer = _add_producer(session, request)
+    else:  # Its client grew tired of waiting, and has asked again.
+        producer.request_id = request.request_id
+        if producer not in producer.topic.producers.waiting:
+            producer.confirm()
+    if producer in producer.topic.producers.waiting:
+        producer.reply(request.request_id, is_ready=False)
+
+
+def send(session: Session, request: Wire, tail: bytes) -> None:
+    producer = session.producers.get(request.producer_id)
+    if producer is not None and producer.last_sequence is not None:
+        producer.send(request, tail)
+    elif request.producer_id not in session.evicted:  # Otherwise its client will send it again.
+        raise Violation("a message from a producer that is not open")
+
+
+def close_producer(session: Session, request: Wire) -> None:
+    if (producer := session.producers.get(request.producer_id)) is not None:
+        producer.close()
+    session.when_saved(lambda _: session.reply(Type.SUCCESS, request_id=request.request_id))
+
+
+def add_schema(session: Session, request: Wire) -> None:
+    name = session.permitted(request.topic, Right.PRODUCE)
+    session.topics.look_up(name, may_create=False)
+    added = session.context.schemas.admit_producer(name, schema_of(request))
+    # Java needs the field even with no schema. Go would stamp it on messages, and not read them.
+    is_left_out = added is None and session.client.startswith("Pulsar-Go")
+
+    def reply(saved: bool) -> None:
+        answer: dict[str, object] = {"error_code": Error.PERSISTENCE, "error_message": CANNOT_SAVE}
+        if saved:
+            answer = {"schema_version": None if is_left_out else version_bytes(added)}
+        session.reply(Type.GET_OR_CREATE_SCHEMA_RESPONSE, request_id=request.request_id, **answer)
+
+    session.when_saved(reply)
+
+
+def _add_producer(session: Session, request: Wire) -> Producer:
+    session.check_handles()
+    topic_name = session.permitted(request.topic, Right.PRODUCE)
+    name = checked_name("producer", request.producer_name, may_be_empty=True)
+    initial = checked_name("subscription", request.initial_subscription_name, may_be_empty=True)
+    if initial:
+        session.permitted(request.topic, Right.CONSUME)
+    topic = session.topics.get(topic_name)
+    producer = Producer(session, topic, name or f"keyshared-{secrets.token_hex(8)}", request)
+    schema = session.context.schemas.admit_producer(topic_name, schema_of(request))
+    producer.schema_version = version_bytes(schema)
+    if initial and topic.is_persistent:
+        topic.subscribe(initial, 0)
+    topic.producers.add(producer, may_replace=not request.user_provided_producer_name)
+    session.producers[producer.id] = producer
+    return producer

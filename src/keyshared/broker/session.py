@@ -1,0 +1,84 @@
+"""What a connected client has opened, who it is, and the ways to answer it."""
+
+from __future__ import annotations
+
+from abc import ABC
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from keyshared.broker.frames import frame
+from keyshared.broker.guard import Identity
+from keyshared.broker.journal import CANNOT_SAVE, ROW_OVERHEAD
+from keyshared.broker.link import Link, Links
+from keyshared.broker.names import TopicName
+from keyshared.broker.policies import Right
+from keyshared.broker.protocol import Error, Refusal, Type
+
+if TYPE_CHECKING:
+    from keyshared.broker.consumer import Consumer
+    from keyshared.broker.producer import Producer
+    from keyshared.broker.topics import Topics
+
+HANDLES_MAX = 10_000  # Producers and consumers on one connection.
+
+
+class Session(Link, ABC):
+    """
+    Attributes:
+        client: Such as "Pulsar-Java-v4.2.4".
+        evicted: The ids of producers that we closed. Their messages may still be on the way.
+    """
+
+    def __init__(self, links: Links, topics: Topics) -> None:
+        super().__init__(links)
+        self.topics = topics
+        self.context = topics.context
+        self.client = ""
+        self.identity = Identity("")
+        self.producers: dict[int, Producer] = {}
+        self.consumers: dict[int, Consumer] = {}
+        self.evicted: dict[int, None] = {}
+
+    @property
+    def is_cpp(self) -> bool:
+        """Python's client is the C++ one."""
+        return self.client.startswith("Pulsar-CPP")
+
+    @property
+    def is_java(self) -> bool:
+        return self.client.startswith("Pulsar-Java")
+
+    def permitted(self, topic: object, right: Right | None) -> TopicName:
+        name = TopicName.parse(topic)
+        self.context.guard.check(self.identity, right, name)
+        return name
+
+    def check_handles(self) -> None:
+        if len(self.producers) + len(self.consumers) >= HANDLES_MAX:
+            text = f"a connection can have at most {HANDLES_MAX:,} producers and consumers"
+            raise Refusal(Error.NOT_ALLOWED, text)
+
+    def note_evicted(self, producer_id: int) -> None:
+        self.evicted[producer_id] = None
+        if len(self.evicted) > HANDLES_MAX:
+            del self.evicted[next(iter(self.evicted))]
+
+    def when_saved(self, then: Callable[[bool], None]) -> None:
+        def done(position: int | None) -> None:
+            then(position is not None)
+            self.release(ROW_OVERHEAD)
+
+        self.hold(ROW_OVERHEAD)
+        self.context.journal.when_saved(done)
+
+    def answer(self, request_id: int, saved: bool) -> None:
+        if saved:
+            self.reply(Type.SUCCESS, request_id=request_id)
+        else:
+            self.refuse(request_id, Refusal(Error.PERSISTENCE, CANNOT_SAVE))
+
+    def refuse(self, request_id: int, refusal: Refusal) -> None:
+        self.reply(Type.ERROR, request_id=request_id, error=refusal.code, message=str(refusal))
+
+    def reply(self, kind: Type, **fields: Any) -> None:
+        self.send(frame(kind, **fields))

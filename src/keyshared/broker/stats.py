@@ -1,0 +1,202 @@
+"""The figures of topics, subscriptions and clients, under the names that Pulsar gives them."""
+
+import time
+from collections import Counter
+from datetime import UTC, datetime
+from typing import Any
+
+from keyshared.broker.consumer import Consumer
+from keyshared.broker.producer import Producer
+from keyshared.broker.session import Session
+from keyshared.broker.shared import Account, SharedDelivery
+from keyshared.broker.single import SingleDelivery
+from keyshared.broker.subscription import Subscription
+from keyshared.broker.topic import Topic
+
+Figures = dict[str, Any]
+
+
+def topic_stats(
+    topic: Topic, *, with_publishers: bool = True, with_consumers: bool = True
+) -> Figures:
+    subscriptions = {
+        name: subscription_stats(subscription, with_consumers=with_consumers)
+        for name, subscription in topic.subscriptions.items()
+    }
+    rate, throughput = topic.received.rates()
+    durable = {name: it for name, it in subscriptions.items() if it["isDurable"]}
+    starts = {it["earliestMsgPublishTimeInBacklog"]: name for name, it in durable.items()}
+    earliest = min(starts.keys() - {0}, default=0)
+    figures: Figures = {
+        "msgRateIn": rate,
+        "msgThroughputIn": throughput,
+        "msgInCounter": topic.received.messages,
+        "bytesInCounter": topic.received.bytes,
+        "averageMsgSize": throughput / rate if rate else 0.0,
+        **{
+            name: sum(it[name] for it in subscriptions.values())
+            for name in ("msgRateOut", "msgThroughputOut", "msgOutCounter", "bytesOutCounter")
+        },
+        "storageSize": topic.log.size,
+        "backlogSize": max((it["backlogSize"] for it in durable.values()), default=0),
+        "earliestMsgPublishTimeInBacklogs": earliest,
+        "oldestBacklogMessageAgeSeconds": (
+            max(0, int(time.time() - earliest / 1000)) if earliest else -1
+        ),
+        "publishers": [
+            producer_stats(it) for it in topic.producers.connected.values() if with_publishers
+        ],
+        "waitingPublishers": len(topic.producers.waiting),
+        "subscriptions": subscriptions,
+        "replication": {},
+        "deduplicationStatus": "Enabled" if topic.policies.deduplication else "Disabled",
+        "topicCreationTimeStamp": topic.saved.created_at,
+        "lastPublishTimeStamp": _milliseconds(topic.received.last_at),
+    }
+    if earliest:
+        figures["oldestBacklogMessageSubscriptionName"] = starts[earliest]
+    if topic.producers.connected and topic.saved.epoch is not None:
+        figures["topicEpoch"] = topic.saved.epoch
+    return figures
+
+
+def subscription_stats(subscription: Subscription, *, with_consumers: bool = True) -> Figures:
+    """Backlogs count entries, as Pulsar's do, and their sizes are estimates."""
+    log, delivery, mode = subscription.topic.log, subscription.delivery, subscription.last_mode
+    shared = delivery if isinstance(delivery, SharedDelivery) else None
+    backlog, delayed = subscription.cursor.open_count, len(shared.delays) if shared else 0
+    rate, throughput = subscription.sent.rates()
+    ranges = delivery.selector.ranges() if delivery and delivery.selector is not None else None
+    consumers = [consumer_stats(consumer) for consumer in subscription.consumers]
+    if ranges is not None:
+        for consumer, own in zip(subscription.consumers, consumers, strict=True):
+            own["keyHashRangeArrays"] = [[it.start, it.end] for it in ranges.get(consumer, ())]
+    figures: Figures = {
+        "type": mode.kind.name.title() if mode else "None",
+        "msgRateOut": rate,
+        "msgThroughputOut": throughput,
+        "msgOutCounter": subscription.sent.messages,
+        "bytesOutCounter": subscription.sent.bytes,
+        "msgRateRedeliver": subscription.redelivered.rates()[0],
+        "messageAckRate": subscription.acks.rates()[0],
+        "msgBacklog": backlog,
+        "msgBacklogNoDelayed": backlog - delayed,
+        "backlogSize": backlog * log.size // max(1, log.kept.open_count),
+        "earliestMsgPublishTimeInBacklog": (
+            log.published_at(subscription.cursor.mark) or 0 if backlog else 0
+        ),
+        "msgDelayed": delayed,
+        "msgInReplay": shared.waiting if shared else 0,
+        "unackedMessages": shared.unacked if shared else 0,
+        "blockedSubscriptionOnUnackedMsgs": shared.is_blocked if shared else False,
+        "msgRateExpired": subscription.expired.rates()[0],
+        "totalMsgExpired": subscription.expired.messages,
+        "lastExpireTimestamp": _milliseconds(subscription.expired.last_at),
+        "lastConsumedTimestamp": _milliseconds(subscription.sent.last_at),
+        "lastAckedTimestamp": _milliseconds(subscription.acks.last_at),
+        "lastConsumedFlowTimestamp": max(
+            (it["lastConsumedFlowTimestamp"] for it in consumers), default=0
+        ),
+        "consumers": consumers if with_consumers else [],
+        "isDurable": subscription.is_durable,
+        "durable": subscription.is_durable,
+        "isReplicated": False,
+        "replicated": False,
+        "allowOutOfOrderDelivery": mode.out_of_order if mode else False,
+        "consumersAfterMarkDeletePosition": {},
+        "subscriptionProperties": subscription.properties,
+        "drainingHashesCount": sum(it["drainingHashesCount"] for it in consumers),
+        "drainingHashesUnackedMessages": sum(
+            it["drainingHashesUnackedMessages"] for it in consumers
+        ),
+        "drainingHashesClearedTotal": shared.drained if shared else 0,
+        "keysharedWarnings": list(subscription.warnings.values()),
+    }
+    if ranges is not None and mode is not None:
+        figures["keySharedMode"] = "STICKY" if mode.sticky else "AUTO_SPLIT"
+    if isinstance(delivery, SingleDelivery) and delivery.active is not None:
+        figures["activeConsumerName"] = delivery.active.name
+    if not subscription.topic.is_persistent:
+        figures["msgDropRate"] = subscription.dropped.rates()[0]
+    return figures
+
+
+def consumer_stats(consumer: Consumer) -> Figures:
+    delivery = consumer.subscription.delivery
+    shared = delivery if isinstance(delivery, SharedDelivery) else None
+    account = shared.accounts[consumer] if shared else Account()
+    draining = _draining_slots(shared, consumer) if shared else None
+    rate, throughput = consumer.sent.rates()
+    figures: Figures = {
+        "consumerName": consumer.name,
+        "msgRateOut": rate,
+        "msgThroughputOut": throughput,
+        "msgOutCounter": consumer.sent.messages,
+        "bytesOutCounter": consumer.sent.bytes,
+        "msgRateRedeliver": consumer.redelivered.rates()[0],
+        "messageAckRate": consumer.acks.rates()[0],
+        "availablePermits": consumer.permits,
+        "unackedMessages": account.unacked,
+        "blockedConsumerOnUnackedMsgs": account.is_blocked,
+        "lastAckedTimestamp": _milliseconds(consumer.acks.last_at),
+        "lastAckedTime": iso_time(consumer.acks.last_at),
+        "lastConsumedTimestamp": _milliseconds(consumer.sent.last_at),
+        "lastConsumedTime": iso_time(consumer.sent.last_at),
+        "lastConsumedFlowTimestamp": _milliseconds(consumer.last_flow_at),
+        "drainingHashesCount": len(draining or ()),
+        "drainingHashesUnackedMessages": sum(it["unackMsgs"] for it in draining or ()),
+        "drainingHashesClearedTotal": account.drained,
+        **_client_stats(consumer.link, consumer.connected_at, consumer.properties),
+    }
+    if draining is not None:
+        figures["drainingHashes"] = draining
+    return figures
+
+
+def producer_stats(producer: Producer) -> Figures:
+    rate, throughput = producer.received.rates()
+    return {
+        "producerName": producer.name,
+        "producerId": producer.id,
+        "accessMode": producer.mode.name.title().replace("_", ""),
+        "msgRateIn": rate,
+        "msgThroughputIn": throughput,
+        "averageMsgSize": throughput / rate if rate else 0.0,
+        **_client_stats(producer.link, producer.connected_at, producer.properties),
+    }
+
+
+def iso_time(seconds: float) -> str:
+    moment = datetime.fromtimestamp(seconds, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _draining_slots(delivery: SharedDelivery, holder: Consumer) -> list[Figures] | None:
+    """The slots that it has lost and still has entries of. What is blocked counts entries too."""
+    selector, mode = delivery.selector, delivery.mode
+    if selector is None or mode.sticky or mode.out_of_order:
+        return None
+    unacked: Counter[int] = Counter()
+    blocked: Counter[int] = Counter()
+    for key in {parcel.key or b"" for parcel in delivery.dispatcher.in_flight_at(holder).values()}:
+        if selector.select(key) is not holder:
+            lane, slot = delivery.dispatcher.lanes[key], selector.slot(key)
+            unacked[slot] += lane.in_flight
+            blocked[slot] += lane.depth
+    return [
+        {"hash": slot, "unackMsgs": unacked[slot], "blockedAttempts": blocked[slot]}
+        for slot in sorted(unacked)
+    ]
+
+
+def _client_stats(link: Session, connected_at: float, properties: dict[str, str]) -> Figures:
+    return {
+        "address": "/{}:{}".format(*link.peer[:2]),
+        "connectedSince": iso_time(connected_at),
+        "clientVersion": link.client,
+        "metadata": properties,
+    }
+
+
+def _milliseconds(seconds: float) -> int:
+    return int(seconds * 1000)
