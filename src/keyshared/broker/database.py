@@ -159,6 +159,14 @@ class Database:
         query = f"SELECT {_POSITION}, {_HEADER} FROM entries WHERE {_AMONG} ORDER BY id"
         return _by_position(self._read(query, _first_id(topic), json.dumps(positions)))
 
+    def may_hold(self, topic: int, key: bytes, start: int, end: int) -> dict[int, Header]:
+        """The entries in a span that have this key, or are batches with several keys."""
+        query = f"""
+            SELECT {_POSITION}, {_HEADER} FROM entries
+            WHERE id >= ? AND id < ? AND (key = ? OR mixed_by IS NOT NULL) ORDER BY id"""
+        first = _first_id(topic)
+        return _by_position(self._read(query, first + start, first + end, key))
+
     def data(self, topic: int, positions: Sequence[int]) -> dict[int, bytes]:
         query = f"SELECT {_POSITION}, data FROM entries WHERE {_AMONG}"
         return dict(self._read(query, _first_id(topic), json.dumps(positions)))

@@ -100,6 +100,12 @@ class SharedDelivery(Delivery):
         """Whether the whole subscription is at its limit of unacked messages."""
         return 0 < (self._subscription.topic.policies.unacked_per_subscription or 0) <= self.unacked
 
+    def parcel_at(self, position: int) -> Parcel | None:
+        return self._parcels.get(position)
+
+    def has_expired(self, parcel: Parcel) -> bool:
+        return parcel.position in self._expired
+
     def close(self) -> None:
         self._count_waiting(-self.waiting)
         self.delays.close()
