@@ -140,3 +140,17 @@ def test_a_group_that_starts_at_the_end_misses_nothing_after_its_first_run(real_
         assert run.stop().finished == 0
     topic.publish([(b"a", b"between the runs")])
     assert rest_of(topic, latest) == {b"a": [b"between the runs"]}
+
+
+def test_nothing_more_starts_once_the_polling_thread_has_failed(mock_topic, frequent_commits):
+    def on_commit(error, partitions):
+        raise ZeroDivisionError
+
+    topic, recorder = mock_topic(), Recorder()
+    topic.publish(counting(10, 300))
+    with (
+        member(topic.source({"on_commit": on_commit}), recorder.handle, rate=200) as run,
+        pytest.raises(ZeroDivisionError),
+    ):
+        run.outcome.result()
+    assert len(recorder.done) < 3_000

@@ -139,3 +139,7 @@ def test_a_missing_topic_is_named(kafka, refusal):
     error = refusal(kafka.sasl_address, [present, "ordres"], login(kafka, kafka.password))
     assert "ordres" in error
     assert present not in error
+
+
+def test_a_pattern_that_is_not_valid_is_named(mock_address, refusal):
+    assert "pattern is not valid: '^orders('" in refusal(mock_address, ["^orders("])

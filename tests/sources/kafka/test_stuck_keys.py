@@ -5,7 +5,15 @@ import random
 import pytest
 
 from tests.peers import running_kafka
-from tests.sources.kafka.support import HOLD, Recorder, by_key, member, rest_of, warnings_in
+from tests.sources.kafka.support import (
+    HOLD,
+    Recorder,
+    by_key,
+    counting,
+    member,
+    rest_of,
+    warnings_in,
+)
 
 
 def shuffled_stream(keys, length):
@@ -49,3 +57,13 @@ def test_a_broker_that_takes_less_metadata_still_gets_its_commits(real_topic, tm
         assert restart_behind(stuck, topic, pairs) > 0
         topic.close()
     assert any("offset.metadata.max.bytes" in text for text in warnings_in(caplog))
+
+
+def test_a_held_key_does_not_shut_out_its_partition_while_the_others_are_busy(mock_topic):
+    topic, recorder = mock_topic(), Recorder(failing=[b"bad"])
+    topic.publish([(b"bad", b"")] * 600 + counting(10, 10), partition=0)
+    for partition in (1, 2, 3):
+        topic.publish(counting(10, 1_000), partition)
+    with member(topic.source(), recorder.handle, window=1_000, rate=5_000, **HOLD) as run:
+        run.wait_until(lambda _: f"{topic.name}-0" in recorder.partitions)
+        assert run.stop().finished < 20_000

@@ -10,6 +10,8 @@ import time
 
 import pytest
 
+from keyshared.sources.pulsar.deliveries import Delivery
+from keyshared.sources.pulsar.receiver import _History
 from tests.broker.server import running_broker, wait_until
 from tests.sources.pulsar.support import BATCHING, Topic, counting, running, until
 
@@ -104,3 +106,10 @@ def test_a_process_that_is_stopped_while_it_connects_exits_cleanly():
     """
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True)
     assert (ran.returncode, ran.stderr) == (0, b"")
+
+
+def test_a_reconnection_that_was_too_quick_to_see_shows_in_a_redelivery():
+    history, first, second = _History(), *(Delivery(n, [], {n: None}, False) for n in (7, 3))
+    assert not history.has_a_repeat([first])
+    assert not history.has_a_repeat([second])  # Older, as from a consumer that has left.
+    assert history.has_a_repeat([first])

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from concurrent.futures import Future
+from operator import attrgetter
 
 from keyshared.pool.handoff import call_on
 from keyshared.pool.message import Message, Unreadable
@@ -18,6 +19,7 @@ class _Owned:
         self.partition = partition
         self.progress = Progress(partition.start or Saved(0), keying)
         self.unfinished = 0
+        self.last_read = 0
         self.has_changed = False
         self.drain: asyncio.Task[None] | None = None
 
@@ -32,6 +34,7 @@ class Assignment:
         self._loop = asyncio.get_running_loop()
         self._owned: dict[str | None, _Owned] = {}
         self._has_joined = False
+        self._reads = 0
         self._news = asyncio.Event()
         self._is_waiting = False
         self.fault: BaseException | None = None
@@ -72,15 +75,13 @@ class Assignment:
         while True:
             self._news.clear()
             self._is_waiting = True
-            ready = [it for it in self._owned.values() if it.partition.records and not it.drain]
-            if ready:
+            if self.fault is not None:  # What is buffered may never be committed, so it stays.
+                raise self.fault
+            if (owned := self._choose()) is not None:
                 self._is_waiting = False
-                # The window goes to the partitions with the least in it, so all their keys move.
-                if messages := self._take(min(ready, key=lambda it: it.unfinished), limit):
+                if messages := self._take(owned, limit):
                     return messages
                 await asyncio.sleep(0)
-            elif self.fault is not None:
-                raise self.fault
             else:
                 await self._news.wait()
 
@@ -104,6 +105,18 @@ class Assignment:
     def lag(self) -> int | None:
         lags = [owned.partition.lag for owned in self._owned.copy().values()]
         return sum(lags) if self._has_joined else None
+
+    def _choose(self) -> _Owned | None:
+        """The partition with the least in the window, so that the keys of all are in reach.
+
+        A stuck key would then shut its partition out, so every other read goes by turns.
+        """
+        self._reads += 1
+        ready = (it for it in self._owned.values() if it.partition.records and not it.drain)
+        measure = attrgetter("unfinished" if self._reads % 2 else "last_read")
+        if (chosen := min(ready, key=measure, default=None)) is not None:
+            chosen.last_read = self._reads
+        return chosen
 
     def _take(self, owned: _Owned, limit: int) -> list[Message]:
         partition, admit, decode = owned.partition, owned.progress.admit, self._decoder.message

@@ -80,6 +80,15 @@ class Client:
             began = time.monotonic()
         self._is_connected = True
 
+    def subscribe(self, topics: list[str], **callbacks: Callable[..., None]) -> None:
+        try:
+            self.consumer.subscribe(topics, **callbacks)
+        except KafkaException as error:
+            patterns = ", ".join(repr(topic) for topic in topics if topic.startswith("^"))
+            if patterns and error.args[0].code() == KafkaError._INVALID_ARG:
+                raise self._error(f"a topic pattern is not valid: {patterns}") from None
+            raise self._error(f"cannot subscribe: {error.args[0].str()}") from None
+
     def report(self, error: KafkaError, subject: str) -> None:
         """Note an error from a poll or a commit."""
         if error.fatal() or error.code() in _LASTING_FAULTS:

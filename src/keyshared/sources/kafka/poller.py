@@ -3,17 +3,17 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import threading
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaError, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from confluent_kafka import Message as Record
 
 from keyshared.pool.control import log
 from keyshared.pool.handoff import call_on
+from keyshared.sources.errors import SourceError
 from keyshared.sources.kafka.assignment import Assignment
 from keyshared.sources.kafka.client import Client
 from keyshared.sources.kafka.config import starts_at_earliest
@@ -75,13 +75,18 @@ class Poller:
                 self._client.connect(self._topics, self._closing)
                 if not self._closing.is_set():
                     self._consume(consumer)
+        except KafkaException as error:
+            self._fail(SourceError(f"Kafka's client failed: {error.args[0].str()}"))
         except BaseException as error:
-            call_on(self._loop, functools.partial(self._assignment.fail, error))
+            self._fail(error)
         call_on(self._loop, self._started.set)
         call_on(self._loop, self._ended.set)
 
+    def _fail(self, error: BaseException) -> None:
+        call_on(self._loop, lambda: self._assignment.fail(error))
+
     def _consume(self, consumer: Consumer) -> None:
-        consumer.subscribe(
+        self._client.subscribe(
             self._topics,
             on_assign=self._on_assign,
             on_revoke=self._on_revoke,
@@ -94,15 +99,15 @@ class Poller:
                 self._turn(consumer)
                 self._flow.measure(partitions)
                 if self._client.fault is not None:
-                    call_on(
-                        self._loop, functools.partial(self._assignment.fail, self._client.fault)
-                    )
+                    self._fail(self._client.fault)
             deadline = time.monotonic() + LAST_COMMIT_PATIENCE
             while not are_committed(partitions) and time.monotonic() < deadline:
                 self._turn(consumer)
             self._warn_of_repeats(list(partitions))
-        finally:
-            self._partitions.clear()  # Closing revokes them, and that must not wait for anything.
+        except BaseException:
+            self._drop(list(partitions))  # Closing hands them on, so their records must not start.
+            raise
+        self._partitions.clear()  # Closing revokes them, and that must not wait for anything.
 
     def _turn(self, consumer: Consumer) -> None:
         partitions = self._partitions.values()

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -14,6 +15,8 @@ RECEIVE_SIZE = 500  # Messages in one receive. No other starts while this many a
 RECEIVE_BYTES = 8 * 2**20
 POLL_INTERVAL = 0.04  # Well under the 0.1 s that the client waits before it reconnects.
 RESUBSCRIBE_DELAY = 1.0  # After a failure. Within each try, the client backs off by itself.
+HISTORY_SIZE = 20_000  # Entries, in each of two generations.
+WARNING_INTERVAL = 60.0
 
 
 class Listener(Protocol):
@@ -24,6 +27,25 @@ class Listener(Protocol):
     def disconnected(self, receiver: "Receiver") -> None: ...
     def reconnected(self, receiver: "Receiver") -> None: ...
     def failed(self, error: Exception) -> None: ...
+
+
+class _History:
+    """What one consumer has received. We never nack, so a repeat proves that the client has
+    reconnected, in a moment when this thread could not look.
+    """
+
+    def __init__(self) -> None:
+        self._recent: set[int] = set()
+        self._less_recent: set[int] = set()
+
+    def has_a_repeat(self, deliveries: list[Delivery]) -> bool:
+        firsts = {next(iter(delivery.ids)) for delivery in deliveries}
+        if not (firsts.isdisjoint(self._recent) and firsts.isdisjoint(self._less_recent)):
+            return True
+        self._recent |= firsts
+        if len(self._recent) >= HISTORY_SIZE:
+            self._less_recent, self._recent = self._recent, set()
+        return False
 
 
 class Receiver:
@@ -96,13 +118,15 @@ class Receiver:
             self._listener.failed(error)
 
     def _receive_while_connected(self) -> None:
-        assembler, is_flowing = Assembler(), False
+        assembler, history, is_flowing = Assembler(), _History(), False
         while not self._stopping and self.consumer.is_connected():
             if self._is_full():
                 self._pause()
             elif raws := self.consumer.batch_receive() if is_flowing else self._wait_for_one():
                 is_flowing, self.is_idle = True, False
-                self._hand_over(assembler.add(raws))
+                if history.has_a_repeat(deliveries := assembler.add(raws)):
+                    return
+                self._hand_over(deliveries)
             elif is_flowing:
                 is_flowing = False
             else:
@@ -133,6 +157,7 @@ class Receiver:
         self._listener.disconnected(self)
         with contextlib.suppress(pulsar.PulsarException):
             self.consumer.close()
+        warn_at = time.monotonic() + 2 * RESUBSCRIBE_DELAY  # A broker that starts refuses too.
         while not self._stopping:
             if not self._may_resume:
                 self._pause()
@@ -140,7 +165,10 @@ class Receiver:
             try:
                 self.consumer = self._subscribe(consumer_name=name)
             except pulsar.PulsarException as error:
-                log.debug("cannot subscribe to %s yet: %s", self.partition, error)
+                is_away = isinstance(error, pulsar.ConnectError | pulsar.Timeout)
+                if not is_away and not self._stopping and time.monotonic() >= warn_at:
+                    warn_at = time.monotonic() + WARNING_INTERVAL
+                    log.warning("Pulsar refuses %s: %s; trying again", self.partition, error)
                 self._pause(RESUBSCRIBE_DELAY)
             else:
                 self.is_away = False
