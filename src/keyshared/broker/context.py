@@ -1,5 +1,6 @@
 """What every topic of one broker shares."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
 from keyshared.broker.catalog import Catalog
@@ -20,3 +21,5 @@ class Context:
     look_ahead: LookAhead
     in_flight_per_key: float
     barred_consumers: set[str] = field(default_factory=set)  # By name. Only tests bar any.
+    # The latest of every subscription, even of those that have gone since.
+    warnings: deque[str] = field(default_factory=lambda: deque(maxlen=100))

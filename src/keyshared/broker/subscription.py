@@ -257,6 +257,7 @@ class Subscription:
                 producer=producer, topic=str(self.topic.name), subscription=self.name
             )
             log.warning("%s", self.warnings[producer])
+            self.topic.context.warnings.append(self.warnings[producer])
 
     def cost_of(self, position: int, header: Header) -> int:
         """Java's client gives no permit back for the acked messages of a batch."""
