@@ -1,6 +1,7 @@
 """`keyshared serve`: its flags, how it stops, and why it refuses to start."""
 
 import contextlib
+import os
 import signal
 import socket
 import sqlite3
@@ -90,14 +91,32 @@ def test_a_folder_that_cannot_be_made_is_named_without_terminal_codes(folder):
     assert line.isprintable()
 
 
-@pytest.mark.parametrize("module", ["google", "google_crc32c", "cramjam"])
-def test_a_missing_extra_is_named(folder, module):
-    script = f"import sys; sys.modules[{module!r}] = None; from keyshared.cli import main; main()"
+@pytest.mark.parametrize(
+    ("modules", "named"),
+    [
+        ("jwt", "(PyJWT not found)"),
+        (
+            "aiohttp avro cramjam cryptography google google_crc32c jwt",
+            "(aiohttp, avro, cramjam, cryptography, google-crc32c, protobuf, PyJWT not found)",
+        ),
+    ],
+)
+def test_all_that_is_missing_of_the_extra_is_named(folder, modules, named):
+    hide = f"import sys; sys.modules.update(dict.fromkeys({modules.split()}))"
+    script = f"{hide}; from keyshared.cli import main; main()"
     command = [sys.executable, "-c", script, "serve", "--port", "0"]
     process = subprocess.run(
         command, cwd=folder.path, capture_output=True, text=True, timeout=PATIENCE
     )
     assert "[broker]" in only_line(process)
+    assert named in only_line(process)
+
+
+def test_what_only_some_requests_need_is_not_loaded_at_the_start(tmp_path):
+    with running_broker(tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}) as broker:
+        loaded = {line.rpartition("|")[2].strip() for line in broker.log.splitlines()}
+    assert "keyshared.broker.topics" in loaded
+    assert not loaded & {"aiohttp", "avro", "cryptography", "jwt", "prometheus_client", "rich"}
 
 
 @pytest.fixture(scope="module")

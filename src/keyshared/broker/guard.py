@@ -13,12 +13,17 @@ from keyshared.broker.protocol import Error, Refusal
 TOKEN_SIZE_MAX = 2**14
 
 
+@dataclass(frozen=True)
+class TokenKey:
+    material: Any = field(repr=False)
+    algorithms: tuple[str, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tokens:
     """How tokens are verified, and the rights that each role has everywhere."""
 
-    key: Any = field(repr=False)
-    algorithms: tuple[str, ...]
+    keys: tuple[TokenKey, ...]
     grants: Mapping[str, frozenset[Right]]
 
 
@@ -43,23 +48,10 @@ class Guard:
             return Identity("")
         if not token:
             raise Refusal(Error.AUTHENTICATION, "this broker needs a token")
-        import jwt  # Late, so that a broker without tokens starts sooner.
-
-        try:
-            if len(token) > TOKEN_SIZE_MAX:
-                raise jwt.DecodeError
-            claims = jwt.decode(
-                token.strip(),
-                self._tokens.key,
-                algorithms=self._tokens.algorithms,
-                # Pulsar checks neither an audience nor the time of issue, unless it is told to.
-                options={"require": ["sub"], "verify_aud": False, "verify_iat": False},
-            )
-            return Identity(claims["sub"], float(claims.get("exp", math.inf)))
-        except jwt.ExpiredSignatureError:
-            raise Refusal(Error.AUTHENTICATION, "the token has expired") from None
-        except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError):
-            raise Refusal(Error.AUTHENTICATION, "the token is not valid") from None
+        for key in self._tokens.keys if len(token) <= TOKEN_SIZE_MAX else ():
+            if identity := _verified(token.strip(), key):
+                return identity
+        raise Refusal(Error.AUTHENTICATION, "the token is not valid")
 
     def allows(self, who: Identity, right: Right | None, scope: TopicName | str | None) -> bool:
         """No `right` asks for any. The scope is a topic, a namespace, a tenant, or the broker."""
@@ -76,3 +68,23 @@ class Guard:
             raise Refusal(
                 Error.AUTHORIZATION, f"role {who.role!r} {lacks} on {scope or 'this broker'}"
             )
+
+
+def _verified(token: str | bytes, key: TokenKey) -> Identity | None:
+    import jwt  # Late, so that a broker without tokens starts sooner.
+
+    try:
+        claims = jwt.decode(
+            token,
+            key.material,
+            algorithms=key.algorithms,
+            # Pulsar checks neither an audience nor the time of issue, unless it is told to.
+            options={"require": ["sub"], "verify_aud": False, "verify_iat": False},
+        )
+        return Identity(claims["sub"], float(claims.get("exp", math.inf)))
+    except jwt.ExpiredSignatureError:
+        raise Refusal(Error.AUTHENTICATION, "the token has expired") from None
+    except jwt.ImmatureSignatureError:
+        raise Refusal(Error.AUTHENTICATION, "the token is not valid yet") from None
+    except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError):
+        return None

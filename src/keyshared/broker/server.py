@@ -29,8 +29,6 @@ from keyshared.broker.topics import Topics
 if TYPE_CHECKING:
     import ssl
 
-GOODBYE_PATIENCE = 1.0  # How long clients get to read their last receipts.
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -38,6 +36,7 @@ class Options:
     Attributes:
         http_port: None for the usual one, or for any if that is taken.
         look_ahead: None for Pulsar's.
+        goodbye: How long clients get to read their last receipts.
     """
 
     data: Path
@@ -49,6 +48,7 @@ class Options:
     deduplication: bool = False
     tls: ssl.SSLContext | None = None
     tokens: Tokens | None = None
+    goodbye: float = 1.0
 
 
 async def serve(options: Options, on_ready: Callable[[Site], None], stop: asyncio.Event) -> None:
@@ -65,7 +65,7 @@ async def serve(options: Options, on_ready: Callable[[Site], None], stop: asynci
             try:
                 await journal.close()
             finally:
-                await _say_goodbye(links)
+                await _say_goodbye(links, options.goodbye)
     if faults:
         raise faults[0]
 
@@ -127,11 +127,11 @@ def _stop_on_storage_errors(stop: asyncio.Event) -> list[StorageError]:
     return faults
 
 
-async def _say_goodbye(links: Links) -> None:
+async def _say_goodbye(links: Links, patience: float) -> None:
     for link in list(links.open):
         link.close()
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(GOODBYE_PATIENCE):
+        async with asyncio.timeout(patience):
             while links.open:
                 await asyncio.sleep(0.005)
     for link in list(links.open):

@@ -16,7 +16,8 @@ from typer import Option
 
 from keyshared.cli.status import CommandError
 
-_BROKER_MODULES = ("google", "google_crc32c", "cramjam")
+log = logging.getLogger("keyshared.broker")
+
 _OPEN_FILES_WANTED = 11_000  # A little above the broker's limit on connections.
 
 
@@ -50,6 +51,28 @@ def serve(
         bool,
         Option("--deduplication", help="Drop messages whose sequence id a producer has used."),
     ] = False,
+    tls_cert: Annotated[
+        str | None,
+        Option(metavar="FILE", help="A certificate chain in PEM. Both ports then speak only TLS."),
+    ] = None,
+    tls_key: Annotated[
+        str | None, Option(metavar="FILE", help="The certificate's private key, in PEM.")
+    ] = None,
+    token_key: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="The secret or the public key that verifies tokens. Both ports then need one.",
+        ),
+    ] = None,
+    grant: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ROLE=RIGHTS",
+            help="Let a role produce, consume or admin everywhere, as in app=produce,consume. "
+            "Repeat it for each role.",
+        ),
+    ] = None,
     allow_unauthenticated: Annotated[
         bool,
         Option(
@@ -71,22 +94,29 @@ def serve(
         if value is not None and value < 1:
             raise CommandError(f"{flag} must be 1 or more, not {value}")
     host = "127.0.0.1" if host == "localhost" else host
-    if not _is_loopback(host) and not allow_unauthenticated:
+    if not _is_loopback(host) and token_key is None and not allow_unauthenticated:
         raise CommandError(
             f"--host {host!r} is not a loopback address, and the broker has no authentication; "
-            "add --allow-unauthenticated if its network is trusted"
+            "add --token-key, or --allow-unauthenticated if its network is trusted"
         )
+    if token_key is not None and allow_unauthenticated:
+        raise CommandError("--token-key turns away all that --allow-unauthenticated lets in")
+    if grant and token_key is None:
+        raise CommandError("--grant needs --token-key, since a role comes from a token")
+    if (tls_cert is None) != (tls_key is None):
+        raise CommandError("--tls-cert and --tls-key need each other")
+
+    from keyshared.broker.extra import check_extra
 
     try:
-        from keyshared.broker import server
-        from keyshared.broker.folder import StorageError
-        from keyshared.broker.listening import ListenError, Site
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in _BROKER_MODULES:
-            raise
-        raise CommandError(
-            "serve needs the broker extra: in keyshared's folder, run pip install '.[broker]'"
-        ) from None
+        check_extra("serve")
+    except ImportError as error:
+        raise CommandError(str(error)) from None
+
+    from keyshared.broker import server
+    from keyshared.broker.folder import StorageError
+    from keyshared.broker.listening import ListenError, Site
+    from keyshared.cli import credentials
 
     options = server.Options(
         data=Path(data),
@@ -96,6 +126,8 @@ def serve(
         in_flight_per_key=in_flight_per_key,
         look_ahead=look_ahead,
         deduplication=deduplication,
+        tls=None if tls_cert is None else credentials.tls_context(tls_cert, tls_key or ""),
+        tokens=None if token_key is None else credentials.tokens(token_key, grant or []),
     )
 
     def announce(site: Site) -> None:
@@ -112,6 +144,10 @@ def serve(
         await server.serve(options, announce, stop)
 
     _prepare_process()
+    if options.tokens and not options.tls and not _is_loopback(host):
+        log.warning("tokens will cross the network in the clear; add --tls-cert and --tls-key")
+    if options.tokens and not grant:
+        log.warning("with no --grant, only roles that were granted rights earlier have any")
     try:
         with asyncio.Runner(loop_factory=_loop_factory()) as runner:
             runner.run(until_a_signal())

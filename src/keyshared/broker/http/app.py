@@ -2,19 +2,23 @@
 
 import functools
 import ipaddress
+import logging
 import socket
 from collections.abc import Awaitable, Callable
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
-from keyshared.broker.guard import Identity
+from keyshared.broker.guard import TOKEN_SIZE_MAX, Identity
 from keyshared.broker.http import admin, dashboard
 from keyshared.broker.http.routes import Call, HttpError, Route
 from keyshared.broker.listening import Site
 from keyshared.broker.policies import Right
 from keyshared.broker.protocol import Error, Refusal
+
+log = logging.getLogger("keyshared.broker.http")
 
 BODY_SIZE_MAX = 8 * 2**20
 SHUTDOWN_PATIENCE = 1.0
@@ -47,10 +51,23 @@ async def start(listener: socket.socket, site: Site) -> web.BaseRunner:
     app = web.Application(middlewares=[guarded], client_max_size=BODY_SIZE_MAX)
     for route in ROUTES:
         app.router.add_route(route.method, route.path, functools.partial(_call, route, site))
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=SHUTDOWN_PATIENCE)
+    log.addFilter(_is_our_fault)
+    runner = web.AppRunner(
+        app,
+        logger=log,
+        access_log=None,
+        max_field_size=TOKEN_SIZE_MAX + len("Authorization: Bearer "),
+        shutdown_timeout=SHUTDOWN_PATIENCE,
+    )
     await runner.setup()
     await web.SockSite(runner, listener, ssl_context=site.tls, backlog=1_024).start()
     return runner
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """The error for a malformed request quotes it, token and all. Its client has been told."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | ConnectionError)
 
 
 async def _answer(request: web.Request, handler: _Handler, site: Site) -> web.StreamResponse:

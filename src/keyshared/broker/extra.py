@@ -1,0 +1,29 @@
+"""Whether the broker's libraries are installed. Some load late, so an import would not tell."""
+
+from importlib.util import find_spec
+
+_PACKAGES = {
+    "aiohttp": "aiohttp",
+    "avro": "avro",
+    "cramjam": "cramjam",
+    "cryptography": "cryptography",
+    "google_crc32c": "google-crc32c",
+    "google.protobuf": "protobuf",
+    "jwt": "PyJWT",
+}
+
+
+def check_extra(user: str) -> None:
+    """Raise one ImportError that names every missing package. None of them is loaded."""
+    if missing := [package for module, package in _PACKAGES.items() if not _exists(module)]:
+        raise ImportError(
+            f"{user} needs the broker extra ({', '.join(missing)} not found): "
+            "in keyshared's folder, run pip install '.[broker]'"
+        )
+
+
+def _exists(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:  # Its parent.
+        return False

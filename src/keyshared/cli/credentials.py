@@ -1,0 +1,74 @@
+"""The files and grants that secure `keyshared serve`. No error quotes what a file holds."""
+
+import ssl
+from pathlib import Path
+from typing import NoReturn
+
+from keyshared.broker.guard import Tokens
+from keyshared.broker.policies import Right
+from keyshared.cli.status import CommandError
+
+FILE_SIZE_MAX = 2**20
+
+
+def tls_context(certificate: str, key: str) -> ssl.SSLContext:
+    chain, _ = _read("--tls-cert", certificate), _read("--tls-key", key)
+
+    def no_password() -> NoReturn:  # OpenSSL would ask at the terminal.
+        raise CommandError(f"--tls-key {key} is encrypted; give one with no passphrase")
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, no_password)
+    except ssl.SSLError as error:
+        if error.reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+            cause = f"--tls-key {key} is not the key of --tls-cert {certificate}"
+        elif error.reason in ("EE_KEY_TOO_SMALL", "CA_KEY_TOO_SMALL", "CA_MD_TOO_WEAK"):
+            cause = f"--tls-cert {certificate} has a key or a signature that is too weak"
+        elif _has_certificate(chain):
+            cause = f"--tls-key {key} is not a private key in PEM"
+        else:
+            cause = f"--tls-cert {certificate} is not a certificate in PEM"
+        raise CommandError(cause) from None
+    return context
+
+
+def tokens(key_file: str, grants: list[str]) -> Tokens:
+    from keyshared.broker.token_keys import UnfitKey, keys_in  # Late: TLS alone does not need it.
+
+    rights: dict[str, frozenset[Right]] = {}
+    for role, granted in map(_parse_grant, grants):
+        rights[role] = rights.get(role, frozenset()) | granted
+    try:
+        return Tokens(keys=keys_in(_read("--token-key", key_file)), grants=rights)
+    except UnfitKey as error:
+        raise CommandError(f"--token-key {key_file} {error}") from None
+
+
+def _parse_grant(grant: str) -> tuple[str, frozenset[Right]]:
+    role, _, names = grant.rpartition("=")
+    rights = [name.strip().lower() for name in names.split(",")]
+    if not role.strip() or not set(rights) <= set(Right):
+        raise CommandError(f"--grant must look like ROLE={','.join(Right)}, not {grant!r}")
+    return role.strip(), frozenset(map(Right, rights))
+
+
+def _read(flag: str, name: str) -> bytes:
+    try:
+        with Path(name).open("rb") as file:
+            data = file.read(FILE_SIZE_MAX + 1)
+    except OSError as error:
+        # The name is left out, because people paste the key itself in its place.
+        raise CommandError(f"cannot read the file that {flag} names: {error.strerror}") from None
+    if len(data) > FILE_SIZE_MAX:
+        raise CommandError(f"{flag} {name} is over {FILE_SIZE_MAX:,} bytes")
+    return data
+
+
+def _has_certificate(data: bytes) -> bool:
+    try:
+        text = data.decode("ascii", "ignore")
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
+    except (ssl.SSLError, ValueError):
+        return False
+    return True
