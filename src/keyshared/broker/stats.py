@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from datetime import UTC, datetime
+from itertools import pairwise
 from typing import Any
 
 from keyshared.broker.consumer import Consumer
@@ -15,14 +16,22 @@ from keyshared.broker.topic import Topic
 
 Figures = dict[str, Any]
 
+GAPS_LOOKED_AT_MAX = 10_000  # unacked entries of one cursor, in the internal stats
+
 
 def topic_stats(
-    topic: Topic, *, with_publishers: bool = True, with_consumers: bool = True
+    topic: Topic,
+    *,
+    with_publishers: bool = True,
+    with_consumers: bool = True,
+    subscriptions: dict[str, Figures] | None = None,
 ) -> Figures:
-    subscriptions = {
-        name: subscription_stats(subscription, with_consumers=with_consumers)
-        for name, subscription in topic.subscriptions.items()
-    }
+    """A caller that must not hold up the loop gathers the `subscriptions` beforehand."""
+    if subscriptions is None:
+        subscriptions = {
+            name: subscription_stats(subscription, with_consumers=with_consumers)
+            for name, subscription in topic.subscriptions.items()
+        }
     rate, throughput = topic.received.rates()
     durable = {name: it for name, it in subscriptions.items() if it["isDurable"]}
     starts = {it["earliestMsgPublishTimeInBacklog"]: name for name, it in durable.items()}
@@ -66,9 +75,10 @@ def subscription_stats(subscription: Subscription, *, with_consumers: bool = Tru
     shared = delivery if isinstance(delivery, SharedDelivery) else None
     backlog, delayed = subscription.cursor.open_count, len(shared.delays) if shared else 0
     rate, throughput = subscription.sent.rates()
-    ranges = delivery.selector.ranges() if delivery and delivery.selector is not None else None
+    selector = delivery.selector if delivery else None
     consumers = [consumer_stats(consumer) for consumer in subscription.consumers]
-    if ranges is not None:
+    if selector is not None and with_consumers:
+        ranges = selector.ranges()
         for consumer, own in zip(subscription.consumers, consumers, strict=True):
             own["keyHashRangeArrays"] = [[it.start, it.end] for it in ranges.get(consumer, ())]
     figures: Figures = {
@@ -112,7 +122,7 @@ def subscription_stats(subscription: Subscription, *, with_consumers: bool = Tru
         "drainingHashesClearedTotal": shared.drained if shared else 0,
         "keysharedWarnings": list(subscription.warnings.values()),
     }
-    if ranges is not None and mode is not None:
+    if selector is not None and mode is not None:
         figures["keySharedMode"] = "STICKY" if mode.sticky else "AUTO_SPLIT"
     if isinstance(delivery, SingleDelivery) and delivery.active is not None:
         figures["activeConsumerName"] = delivery.active.name
@@ -164,6 +174,67 @@ def producer_stats(producer: Producer) -> Figures:
         "averageMsgSize": throughput / rate if rate else 0.0,
         **_client_stats(producer.link, producer.connected_at, producer.properties),
     }
+
+
+def log_stats(topic: Topic) -> Figures:
+    """A topic has one ledger for all its life."""
+    count, size = topic.log.kept.open_count, topic.log.size
+    return {
+        "entriesAddedCounter": topic.end,
+        "numberOfEntries": count,
+        "totalSize": size,
+        "currentLedgerEntries": count,
+        "currentLedgerSize": size,
+        "lastConfirmedEntry": f"{topic.id}:{topic.end - 1}",
+        "state": "Terminated" if topic.saved.is_terminated else "LedgerOpened",
+        "ledgers": [{"ledgerId": topic.id, "entries": count, "size": size, "offloaded": False}],
+        "compactedLedger": {"ledgerId": -1, "entries": -1, "size": -1, "offloaded": False},
+    }
+
+
+def cursor_stats(subscription: Subscription) -> Figures:
+    cursor, ledger, delivery = subscription.cursor, subscription.topic.id, subscription.delivery
+    read_from = max(cursor.mark, delivery.read_from if delivery else 0)
+    unacked = cursor.open_from(cursor.mark, GAPS_LOOKED_AT_MAX)
+    if len(unacked) == cursor.open_count:
+        unacked.append(cursor.end)
+    acked = [f"({ledger}:{a}..{ledger}:{b - 1}]" for a, b in pairwise(unacked) if b > a + 1]
+    return {
+        "markDeletePosition": f"{ledger}:{cursor.mark - 1}",
+        "readPosition": f"{ledger}:{read_from}",
+        "individuallyDeletedMessages": f"[{','.join(acked)}]",
+        "messagesConsumedCounter": cursor.end - cursor.open_count,
+        "numberOfEntriesSinceFirstNotAckedMessage": read_from - cursor.mark + 1,
+        "totalNonContiguousDeletedMessagesRange": len(acked),
+        "state": "Open",
+        "active": delivery is not None,
+        "properties": {},
+    }
+
+
+def add_to(total: Figures, part: Figures) -> None:
+    """Add a partition's stats, or those of a subscription on it, to the sum. Clients are listed."""
+    if part.get("oldestBacklogMessageAgeSeconds", -1) > total.get(
+        "oldestBacklogMessageAgeSeconds", -1
+    ):
+        total.pop("oldestBacklogMessageSubscriptionName", None)
+    for name, value in part.items():
+        if name == "subscriptions":
+            sums = total.setdefault(name, {})
+            for subscription, figures in value.items():
+                add_to(sums.setdefault(subscription, {}), figures)
+        elif isinstance(value, list):
+            total.setdefault(name, []).extend(value)
+        elif name not in total:
+            total[name] = value
+        elif name.startswith(("earliest", "topicCreation")):
+            total[name] = min({total[name], value} - {0}, default=0)
+        elif isinstance(value, bool) or name.startswith(("last", "topicEpoch", "oldest")):
+            total[name] = total[name] if isinstance(value, str) else max(total[name], value)
+        elif isinstance(value, int | float):
+            total[name] += value
+    if rate := total.get("msgRateIn"):
+        total["averageMsgSize"] = total["msgThroughputIn"] / rate
 
 
 def iso_time(seconds: float) -> str:

@@ -15,7 +15,7 @@ from keyshared.broker.subscription import Subscription
 from keyshared.broker.topic import Topic
 
 NAMESPACE = "{tenant}/{namespace}"
-TOPIC = "{scheme:persistent|non-persistent}/" + NAMESPACE + "/{topic}"
+TOPIC = "{scheme:persistent|non-persistent}/" + NAMESPACE + "/{topic:[^/]+}"  # It may have braces.
 
 Shape = TypeVar("Shape")
 # A right on whatever the path names; "any" right there; only a valid "token"; or "nothing".

@@ -1,0 +1,77 @@
+"""Readiness, the one cluster, and the parts of Pulsar that this broker does not have."""
+
+from functools import partial
+from importlib.metadata import version
+
+from aiohttp import web
+
+from keyshared.broker.catalog import CLUSTER
+from keyshared.broker.http.admin.common import ADMIN, check_clusters
+from keyshared.broker.http.admin.lookup import urls_for
+from keyshared.broker.http.routes import Call, HttpError, Routes
+from keyshared.broker.journal import CANNOT_SAVE
+from keyshared.broker.policies import Right
+from keyshared.broker.protocol import unsupported
+
+routes = Routes()
+
+_MISSING_PARTS = {
+    "transactions": "transactions",
+    "functions": "functions",
+    "worker": "functions",
+    "sources": "connectors, which are functions",
+    "sinks": "connectors, which are functions",
+    "packages": "packages of functions",
+}
+
+
+@routes.add("GET", ADMIN + "brokers/ready", "nothing")
+async def ready(call: Call) -> web.Response:
+    return web.Response(text="ok")
+
+
+@routes.add("GET", ADMIN + "brokers/health", "nothing")
+async def health(call: Call) -> web.Response:
+    if call.context.journal.failure is not None:
+        raise HttpError(503, CANNOT_SAVE)
+    return web.Response(text="ok")
+
+
+@routes.add("GET", ADMIN + "brokers/version", "token")
+async def own_version(call: Call) -> web.Response:
+    return web.Response(text=version("keyshared"))
+
+
+@routes.add("GET", ADMIN + "clusters", "nothing")  # Testcontainers waits for it.
+async def clusters(call: Call) -> list[str]:
+    return [CLUSTER]
+
+
+@routes.add("GET", ADMIN + "brokers", Right.ADMIN)
+@routes.add("GET", ADMIN + "brokers/" + CLUSTER, Right.ADMIN)
+async def brokers(call: Call) -> list[str]:
+    return [urls_for(call).broker_id]
+
+
+@routes.add("GET", ADMIN + "clusters/{cluster}", Right.ADMIN)
+async def cluster(call: Call) -> dict[str, str]:
+    if call["cluster"] != CLUSTER:
+        raise HttpError(404, f"there is no cluster {call['cluster']!r}")
+    urls, suffix = urls_for(call), "Tls" if call.site.tls else ""
+    return {f"serviceUrl{suffix}": urls.http, f"brokerServiceUrl{suffix}": urls.binary}
+
+
+@routes.add("PUT", ADMIN + "clusters/{cluster}", Right.ADMIN)
+async def create_cluster(call: Call) -> None:
+    check_clusters([call["cluster"]])
+    raise HttpError(409, f"the cluster {CLUSTER!r} exists already")
+
+
+async def _refuse(what: str, call: Call) -> None:
+    raise unsupported(what)
+
+
+for _part, _what in _MISSING_PARTS.items():
+    for _method in "GET", "PUT", "POST", "DELETE":
+        _path = "/admin/{version:v[23]}/" + _part + "{rest:(?:/.*)?}"
+        routes.add(_method, _path, "token")(partial(_refuse, _what))

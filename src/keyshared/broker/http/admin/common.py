@@ -1,0 +1,101 @@
+"""What several areas of the admin API need."""
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncIterator, Iterable
+from typing import TypeVar
+
+import msgspec
+
+from keyshared.broker.catalog import CLUSTER
+from keyshared.broker.http.routes import TOPIC, Call, HttpError
+from keyshared.broker.names import TopicName
+from keyshared.broker.policies import Policies
+from keyshared.broker.protocol import unsupported
+from keyshared.broker.topic import Topic
+
+ADMIN = "/admin/v2/"
+SUBSCRIPTION = TOPIC + "/subscription/{subscription:[^/]+}"
+PROPERTIES_SIZE_MAX = 2**16  # They are written again with each commit of their owner.
+WORK_SLICE = 0.005
+
+Item = TypeVar("Item")
+
+
+async def paced(items: Iterable[Item]) -> AsyncIterator[Item]:
+    """Lets messages move between the items of a long job, which come from a copy."""
+    pause_at = time.monotonic() + WORK_SLICE
+    for item in list(items):
+        if time.monotonic() > pause_at:
+            await asyncio.sleep(WORK_SLICE / 5)
+            pause_at = time.monotonic() + WORK_SLICE
+        yield item
+
+
+def whole_number(what: str, text: str) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,19}", text):
+        raise HttpError(400, f"the {what} must be a whole number, not {text[:40]!r}")
+    return int(text)
+
+
+def existing_namespace(call: Call) -> str:
+    if call.namespace not in call.context.catalog.namespaces:
+        raise HttpError(404, f"there is no namespace {call.namespace}")
+    return call.namespace
+
+
+def partitioned_in(call: Call, namespace: str) -> list[TopicName]:
+    names = map(TopicName.stored, call.context.catalog.partitions)
+    return [name for name in names if name.namespace == namespace]
+
+
+def stored_members(call: Call) -> list[Topic]:
+    members = call.members()
+    if not call.topic_name.is_persistent:
+        raise HttpError(405, f"{call.topic_name} stores no messages")
+    return members
+
+
+def single_topic(call: Call) -> Topic:
+    """For what has a meaning only in one log."""
+    members = stored_members(call)
+    if call.topics.partition_count(call.topic_name):
+        raise HttpError(405, f"{call.topic_name} is partitioned; name one of its partitions")
+    return members[0]
+
+
+def checked_properties(properties: dict[str, str] | None) -> dict[str, str]:
+    properties = properties or {}
+    if sum(len(key) + len(value) + 2 for key, value in properties.items()) > PROPERTIES_SIZE_MAX:
+        raise HttpError(412, f"properties can have at most {PROPERTIES_SIZE_MAX:,} characters")
+    return properties
+
+
+def check_clusters(clusters: Iterable[str] | None) -> None:
+    for cluster in clusters or ():
+        if cluster != CLUSTER:
+            raise unsupported(f"geo-replication: its one cluster is {CLUSTER!r}, not {cluster!r}")
+
+
+def policy_scope(call: Call) -> TopicName | str:
+    """The topic or namespace whose own policies the path names. It exists."""
+    if "topic" not in call.request.match_info:
+        return existing_namespace(call)
+    call.members()
+    name = call.topic_name
+    if name != name.parent and call.request.method != "GET":
+        raise HttpError(412, f"a partition has the policies and grants of {name.parent}")
+    return name
+
+
+def own_policies(call: Call) -> Policies:
+    scope, catalog = policy_scope(call), call.context.catalog
+    if isinstance(scope, str):
+        return catalog.namespaces[scope]
+    return catalog.topic_policies.get(str(scope.parent), Policies())
+
+
+def change_policies(call: Call, **changes: object) -> None:
+    changed = msgspec.structs.replace(own_policies(call), **changes)
+    call.topics.set_policies(policy_scope(call), changed)

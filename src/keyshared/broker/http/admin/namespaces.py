@@ -1,0 +1,114 @@
+"""Namespaces, and what can be done to all the topics of one."""
+
+import re
+from typing import Any
+
+from keyshared.broker.catalog import CLUSTER
+from keyshared.broker.http.admin.common import (
+    ADMIN,
+    check_clusters,
+    existing_namespace,
+    paced,
+    partitioned_in,
+)
+from keyshared.broker.http.admin.policies import document_of, policies_in
+from keyshared.broker.http.routes import NAMESPACE, Call, HttpError, Routes
+from keyshared.broker.names import TopicName, tenant_of
+from keyshared.broker.policies import Right
+
+routes = Routes(ADMIN + "namespaces/")
+
+_MODES = {"PERSISTENT": (True,), "NON_PERSISTENT": (False,), "ALL": (True, False)}
+
+
+@routes.add("GET", "{tenant}", Right.ADMIN)
+async def namespaces(call: Call) -> list[str]:
+    return namespaces_of(call, _existing_tenant(call))
+
+
+@routes.add("GET", NAMESPACE, Right.ADMIN)
+async def namespace(call: Call) -> dict[str, Any]:
+    return document_of(call.context.catalog.namespaces[existing_namespace(call)])
+
+
+@routes.add("PUT", NAMESPACE, Right.ADMIN)
+async def create(call: Call) -> None:
+    policies = policies_in(await call.body(dict[str, Any] | None) or {})
+    _existing_tenant(call)
+    check_new_name("namespace", call["namespace"])
+    if call.namespace in call.context.catalog.namespaces:
+        raise HttpError(409, f"the namespace {call.namespace} exists already")
+    call.topics.set_policies(call.namespace, policies)
+
+
+@routes.add("DELETE", NAMESPACE, Right.ADMIN)
+async def delete(call: Call) -> None:
+    name = existing_namespace(call)
+    if call.topics.in_namespace(name) and not call.flag("force"):
+        raise HttpError(409, f"the namespace {name} still has topics")
+    remove_namespace(call, name)
+
+
+@routes.add("GET", NAMESPACE + "/topics", "any")
+async def topics(call: Call) -> list[str]:
+    mode = call.request.query.get("mode", "PERSISTENT")
+    if mode not in _MODES:
+        raise HttpError(400, f"the mode is one of {', '.join(_MODES)}")
+    found = call.topics.in_namespace(existing_namespace(call))
+    return [str(topic.name) for topic in found if topic.is_persistent in _MODES[mode]]
+
+
+@routes.add("POST", NAMESPACE + "/clearBacklog", Right.ADMIN)
+@routes.add("POST", NAMESPACE + "/clearBacklog/{subscription:[^/]+}", Right.ADMIN)
+async def clear_backlog(call: Call) -> None:
+    only = call.request.match_info.get("subscription")
+    found = call.topics.in_namespace(existing_namespace(call))
+    async for subscription in paced(it for topic in found for it in topic.subscriptions.values()):
+        if subscription.topic.is_persistent and only in (None, subscription.name):
+            subscription.skip(subscription.cursor.open_count)
+
+
+@routes.add("PUT", NAMESPACE + "/unload", Right.ADMIN)
+async def unload(call: Call) -> None:
+    async for topic in paced(call.topics.in_namespace(existing_namespace(call))):
+        topic.evict_clients()
+
+
+@routes.add("GET", NAMESPACE + "/replication", Right.ADMIN)
+async def replication(call: Call) -> list[str]:
+    existing_namespace(call)
+    return [CLUSTER]
+
+
+@routes.add("POST", NAMESPACE + "/replication", Right.ADMIN)
+async def set_replication(call: Call) -> None:
+    existing_namespace(call)
+    check_clusters(await call.body(list[str]))
+
+
+def namespaces_of(call: Call, tenant: str) -> list[str]:
+    return sorted(name for name in call.context.catalog.namespaces if tenant_of(name) == tenant)
+
+
+def remove_namespace(call: Call, namespace: str) -> None:
+    """With all that is in it, so that a later one of the same name inherits nothing."""
+    catalog = call.context.catalog
+    for parent in partitioned_in(call, namespace):
+        call.topics.delete(parent)
+    for topic in call.topics.in_namespace(namespace):
+        call.topics.delete(topic.name)
+    for table in catalog.topic_policies, catalog.schemas:
+        for name in [it for it in table if TopicName.stored(it).namespace == namespace]:
+            del table[name]
+    del catalog.namespaces[namespace]
+
+
+def check_new_name(what: str, name: str) -> None:
+    if not re.fullmatch(r"[-=:.\w]+", name, re.ASCII):
+        raise HttpError(412, f"a {what}'s name has only letters, digits and -=:._, not {name!r}")
+
+
+def _existing_tenant(call: Call) -> str:
+    if call["tenant"] not in call.context.catalog.tenants:
+        raise HttpError(404, f"there is no tenant {call['tenant']}")
+    return call["tenant"]

@@ -1,0 +1,70 @@
+"""Tenants. Only an admin of the whole broker reads or changes one."""
+
+import msgspec
+
+from keyshared.broker.catalog import CLUSTER, Tenant
+from keyshared.broker.http.admin.common import ADMIN, check_clusters
+from keyshared.broker.http.admin.namespaces import check_new_name, namespaces_of, remove_namespace
+from keyshared.broker.http.admin.permissions import check_roles
+from keyshared.broker.http.routes import Call, HttpError, Routes
+from keyshared.broker.policies import Right
+
+routes = Routes(ADMIN + "tenants")
+
+# Not "{tenant}", which would make the tenant's own admins enough.
+_TENANT = "/{name}"
+
+
+class _TenantInfo(msgspec.Struct, rename="camel"):
+    admin_roles: list[str] | None = None
+    allowed_clusters: list[str] | None = None
+
+
+@routes.add("GET", "", Right.ADMIN)
+async def tenants(call: Call) -> list[str]:
+    return sorted(call.context.catalog.tenants)
+
+
+@routes.add("GET", _TENANT, Right.ADMIN)
+async def tenant(call: Call) -> _TenantInfo:
+    return _TenantInfo(list(call.context.catalog.tenants[_existing(call)].admin_roles), [CLUSTER])
+
+
+@routes.add("PUT", _TENANT, Right.ADMIN)
+async def create(call: Call) -> None:
+    given = await _given(call)
+    check_new_name("tenant", call["name"])
+    if call["name"] in call.context.catalog.tenants:
+        raise HttpError(409, f"the tenant {call['name']} exists already")
+    call.context.catalog.tenants[call["name"]] = given
+
+
+@routes.add("POST", _TENANT, Right.ADMIN)
+async def update(call: Call) -> None:
+    given = await _given(call)
+    call.context.catalog.tenants[_existing(call)] = given
+    call.topics.evict_the_unauthorized()
+
+
+@routes.add("DELETE", _TENANT, Right.ADMIN)
+async def delete(call: Call) -> None:
+    name = _existing(call)
+    namespaces = namespaces_of(call, name)
+    if namespaces and not call.flag("force"):
+        raise HttpError(409, f"the tenant {name} still has namespaces")
+    for namespace in namespaces:
+        remove_namespace(call, namespace)
+    del call.context.catalog.tenants[name]
+
+
+def _existing(call: Call) -> str:
+    if call["name"] not in call.context.catalog.tenants:
+        raise HttpError(404, f"there is no tenant {call['name']}")
+    return call["name"]
+
+
+async def _given(call: Call) -> Tenant:
+    info: _TenantInfo = await call.body(_TenantInfo | None) or _TenantInfo()
+    check_clusters(info.allowed_clusters)
+    check_roles(info.admin_roles or [])
+    return Tenant(tuple(dict.fromkeys(info.admin_roles or ())))

@@ -1,0 +1,207 @@
+"""Topics and their partitions."""
+
+from typing import Any
+
+import msgspec
+
+from keyshared.broker.http.admin.common import (
+    ADMIN,
+    checked_properties,
+    existing_namespace,
+    paced,
+    partitioned_in,
+    single_topic,
+    stored_members,
+)
+from keyshared.broker.http.routes import NAMESPACE, TOPIC, Call, HttpError, Routes
+from keyshared.broker.policies import Right
+from keyshared.broker.protocol import unsupported
+from keyshared.broker.topic import Topic
+
+routes = Routes(ADMIN)
+
+_DOMAIN = "{scheme:persistent|non-persistent}/" + NAMESPACE
+_WORST_FIRST = ("RUNNING", "ERROR", "SUCCESS", "NOT_RUN")
+
+
+class _Partitions(msgspec.Struct):
+    partitions: int
+    properties: dict[str, str] | None = None
+
+
+@routes.add("GET", _DOMAIN, "any")
+async def topics(call: Call) -> list[str]:
+    found = call.topics.in_namespace(existing_namespace(call))
+    return [str(topic.name) for topic in found if topic.name.scheme == call["scheme"]]
+
+
+@routes.add("GET", _DOMAIN + "/partitioned", "any")
+async def partitioned_topics(call: Call) -> list[str]:
+    found = partitioned_in(call, existing_namespace(call))
+    return [str(name) for name in found if name.scheme == call["scheme"]]
+
+
+@routes.add("PUT", TOPIC, Right.ADMIN)
+async def create(call: Call) -> None:
+    properties = checked_properties(await call.body(dict[str, str] | None))
+    _check_is_new(call)
+    name = call.topic_name
+    if name != name.parent and call.topics.members(name.parent):
+        raise HttpError(412, f"{name} would pass for a partition of {name.parent}")
+    call.topics.create(name)
+    _set_properties(call, properties)
+
+
+@routes.add("DELETE", TOPIC, Right.ADMIN)
+async def delete(call: Call) -> None:
+    call.members()
+    name = call.topic_name
+    if call.topics.partition_count(name):
+        raise HttpError(409, f"{name} is partitioned; delete it as a partitioned topic")
+    if call.topics.partition_count(name.parent):
+        raise HttpError(412, f"a partition goes only with the whole of {name.parent}")
+    _delete(call)
+
+
+@routes.add("GET", TOPIC + "/partitions", "any")
+async def partitions(call: Call) -> dict[str, Any]:
+    name = call.topic_name
+    if name.namespace == "pulsar/system" and name.local.startswith("transaction_coordinator"):
+        raise unsupported("transactions")
+    count = call.topics.look_up(name, may_create=call.flag("checkAllowAutoCreation"))
+    reply: dict[str, Any] = {"partitions": count, "deleted": False}
+    if count and (properties := call.members()[0].saved.properties):
+        reply["properties"] = properties
+    return reply
+
+
+@routes.add("PUT", TOPIC + "/partitions", Right.ADMIN)
+async def create_partitioned(call: Call) -> None:
+    given: int | _Partitions = await call.body(int | _Partitions)
+    wanted = _Partitions(given) if isinstance(given, int) else given
+    name, properties = call.topic_name, checked_properties(wanted.properties)
+    if wanted.partitions < 1:
+        raise HttpError(406, "a partitioned topic has at least 1 partition")
+    if "-partition-" in name.local:
+        raise HttpError(412, "a partitioned topic cannot have '-partition-' in its name")
+    _check_is_new(call)
+    call.topics.create(name, wanted.partitions)
+    _set_properties(call, properties)
+
+
+@routes.add("POST", TOPIC + "/partitions", Right.ADMIN)
+async def add_partitions(call: Call) -> None:
+    wanted: int = await call.body(int)
+    call.members()
+    count = call.topics.partition_count(call.topic_name)
+    if wanted < 1:
+        raise HttpError(406, "a partitioned topic has at least 1 partition")
+    if not count:
+        raise HttpError(409, f"{call.topic_name} is not partitioned")
+    if wanted < count:
+        raise HttpError(422, f"{call.topic_name} has {count} partitions, and cannot lose any")
+    call.topics.create(call.topic_name, wanted)
+
+
+@routes.add("DELETE", TOPIC + "/partitions", Right.ADMIN)
+async def delete_partitioned(call: Call) -> None:
+    call.members()
+    if not call.topics.partition_count(call.topic_name):
+        raise HttpError(409, f"{call.topic_name} is not partitioned")
+    _delete(call)
+
+
+@routes.add("GET", TOPIC + "/properties", "any")
+async def properties(call: Call) -> dict[str, str]:
+    return call.members()[0].saved.properties
+
+
+@routes.add("PUT", TOPIC + "/properties", Right.ADMIN)
+async def update_properties(call: Call) -> None:
+    given: dict[str, str] = await call.body(dict[str, str])
+    _set_properties(call, checked_properties(call.members()[0].saved.properties | given))
+
+
+@routes.add("DELETE", TOPIC + "/properties", Right.ADMIN)
+async def remove_property(call: Call) -> None:
+    rest = dict(call.members()[0].saved.properties)
+    rest.pop(call.request.query.get("key", ""), None)
+    _set_properties(call, rest)
+
+
+@routes.add("GET", TOPIC + "/lastMessageId", Right.CONSUME)
+async def last_message_id(call: Call) -> dict[str, int]:
+    topic = single_topic(call)
+    header = topic.log.headers([topic.end - 1]).get(topic.end - 1)
+    if header is not None and header.messages > 1:
+        return _last_id(topic) | {"batchIndex": header.messages - 1}
+    return _last_id(topic)
+
+
+@routes.add("PUT", TOPIC + "/unload", Right.ADMIN)
+async def unload(call: Call) -> None:
+    async for topic in paced(call.members()):
+        topic.evict_clients()
+
+
+@routes.add("POST", TOPIC + "/terminate", Right.ADMIN)
+async def terminate(call: Call) -> dict[str, int]:
+    topic = single_topic(call)
+    topic.terminate()
+    await call.saved()  # Entries that were on their way to the disk still count.
+    return _last_id(topic)
+
+
+@routes.add("POST", TOPIC + "/terminate/partitions", Right.ADMIN)
+async def terminate_partitions(call: Call) -> dict[int, dict[str, int]]:
+    members = stored_members(call)
+    if not call.topics.partition_count(call.topic_name):
+        raise HttpError(405, f"{call.topic_name} is not partitioned")
+    for topic in members:
+        topic.terminate()
+    await call.saved()
+    return dict(enumerate(map(_last_id, members)))
+
+
+@routes.add("PUT", TOPIC + "/compaction", Right.ADMIN)
+async def compact(call: Call) -> None:
+    members = stored_members(call)
+    if all(topic.compaction.status == "RUNNING" for topic in members):
+        raise HttpError(409, f"{call.topic_name} is being compacted already")
+    for topic in members:
+        topic.compaction.start()
+
+
+@routes.add("GET", TOPIC + "/compaction", Right.ADMIN)
+async def compaction_status(call: Call) -> dict[str, str]:
+    runs = (topic.compaction for topic in stored_members(call))
+    worst = min(runs, key=lambda run: _WORST_FIRST.index(run.status))
+    return {"status": worst.status, "lastError": worst.error}
+
+
+def _check_is_new(call: Call) -> None:
+    existing_namespace(call)
+    if call.topics.members(call.topic_name):
+        raise HttpError(409, f"{call.topic_name} exists already")
+
+
+def _set_properties(call: Call, properties: dict[str, str]) -> None:
+    """Those of a partitioned topic are kept by its first partition."""
+    topic = call.members()[0]
+    topic.saved.properties = properties
+    topic.note_change()
+
+
+def _delete(call: Call) -> None:
+    if any(topic.has_clients for topic in call.members()) and not call.flag("force"):
+        raise HttpError(412, f"{call.topic_name} has producers or consumers; close them, or force")
+    call.topics.delete(call.topic_name)
+
+
+def _last_id(topic: Topic) -> dict[str, int]:
+    index = topic.name.partition_index
+    return {
+        "ledgerId": topic.id,
+        "entryId": topic.end - 1,
+        "partitionIndex": -1 if index is None else index,
+    }
