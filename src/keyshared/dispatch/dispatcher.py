@@ -152,11 +152,9 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
         while self._free and len(deliveries) != limit:
             if self._due:
                 seat = self._due.popitem()[0] if limit < 0 else self._pop_oldest_due()
-                queue = seat.ready
-                if not queue.count:
+                if not seat.ready.count:
                     continue
-                if for_anyone.count and for_anyone.peek() < queue.peek():
-                    queue = for_anyone
+                queue = self._older_queue(seat) if for_anyone.count else seat.ready
                 del self._free[seat]
             elif for_anyone.count:
                 seat = self._free.popitem(self._prefers_newest)[0]
@@ -187,10 +185,10 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
     def take_another(self, consumer: Consumer) -> AnyTicket | None:
         """Put in flight the oldest ready message that the consumer may take."""
         seat = self._seats[consumer]
-        queues = [queue for queue in (seat.ready, self._ready_for_anyone) if queue.count]
-        if seat.retired or not queues:
+        queue = self._older_queue(seat) if seat.ready.count else self._ready_for_anyone
+        if seat.retired or not queue.count:
             return None
-        ticket = min(queues, key=lambda queue: queue.peek().arrival).pop()
+        ticket = queue.pop()
         self._launch(self._lanes[ticket.lane], ticket, seat)
         return ticket
 
@@ -198,7 +196,7 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
 
     def next_wake(self) -> float | None:
         """The time at which `advance` will next have something to do."""
-        return self._timers.earliest() if self._timers.count else None
+        return self._timers.earliest()
 
     def advance(self, now: float) -> None:
         """Resume the lanes whose time has come."""
@@ -343,6 +341,11 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
         for impact in impacts:
             self._review_slots(impact.gained)
 
+    def _older_queue(self, seat: Seat[Consumer, AnyTicket]) -> TicketQueue[AnyTicket]:
+        """Of the two that a seat with lanes of its own may take from."""
+        shared = self._ready_for_anyone
+        return shared if shared.count and shared.peek() < seat.ready.peek() else seat.ready
+
     def _pop_oldest_due(self) -> Seat[Consumer, AnyTicket]:
         """When not all may go out, the choice of seat decides which message waits."""
         seat = min(self._due, key=lambda s: s.ready.peek().arrival if s.ready.count else -1)
@@ -375,7 +378,7 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
         lane.in_flight -= 1
         if not lane.in_flight:
             lane.holder = None
-        if ticket.arrival in self._withdrawn:
+        if self._withdrawn and ticket.arrival in self._withdrawn:
             self._withdrawn.remove(ticket.arrival)
             return False
         return True

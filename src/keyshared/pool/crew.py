@@ -28,7 +28,7 @@ class Call(msgspec.Struct, eq=False):
 
 
 # Most calls are settled at once. One that needs a callback gives the rest to await.
-# `Control.dispatch` must follow.
+# `Control.dispatch` must follow, unless the worker has been given its next call.
 Settle = Callable[[Call], Coroutine[Any, Any, None] | None]
 
 

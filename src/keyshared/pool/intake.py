@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
 
 from keyshared.pool.backlog import Backlog
 from keyshared.pool.control import Control
@@ -12,6 +11,7 @@ from keyshared.pool.source import Source
 from keyshared.pool.triage import Triage
 
 READ_SIZE = 256  # Taking this many in keeps the loop busy for well under a millisecond.
+IDLE_READ_SIZE = 2_048  # When the workers have caught up. Waking one costs as much as a call.
 SPILL_READ_SIZE = 64  # The same, when each message may push another out to disk.
 READ_PATIENCE = 0.002  # How long a nearly full window may wait for room for a whole read.
 SURVEY_INTERVAL = 0.1  # After a survey that found no reason to read on. Each takes a few ms.
@@ -31,7 +31,8 @@ class Intake:
         self._allowance = 0  # How many more may be read past the window before another survey.
         self._next_survey = 0.0
         self._drained_at = -1  # While spilling, a survey is also due with this few unfinished.
-        self.awaited: Callable[[], bool] | None = None
+        self.wake_at = -1  # Reading waits until this few are unfinished,
+        self.wakes_for_a_worker = False  # or until a worker idles.
         self._came_true = asyncio.Event()
         self.opened = False
         self.spent = False
@@ -40,8 +41,11 @@ class Intake:
 
     def notice(self) -> None:
         """Follows every event."""
-        if self.awaited is not None and self.awaited():
-            self.awaited = None
+        backlog = self._backlog
+        if backlog.unfinished <= self.wake_at or (
+            self.wakes_for_a_worker and backlog.dispatcher.has_free_consumer
+        ):
+            self.wake_at, self.wakes_for_a_worker = -1, False
             self._came_true.set()
 
     async def _read(self) -> None:
@@ -67,32 +71,27 @@ class Intake:
         self._control.dispatch()
 
     async def _next_limit(self) -> int:
-        dispatcher = self._backlog.dispatcher
         while self._room() < self._worth_reading:
             if limit := self._room_past_the_window():
                 return limit
             if self._room() > 0:
-                await self._until(self._has_room_for_a_read, READ_PATIENCE)
+                await self._wait(self._window - self._worth_reading, READ_PATIENCE)
                 break
             if (pause := self._survey_pause()) > 0:
-                await self._until(lambda: self._room() > 0 or self._has_drained(), pause)
+                await self._wait(max(self._window - 1, self._drained_at), pause)
             else:
-                await self._until(lambda: self._room() > 0 or dispatcher.has_free_consumer, None)
+                await self._wait(self._window - 1, None)
         self.jammed = False
         self._allowance = 0
-        return min(READ_SIZE, self._room())
+        has_caught_up = self._backlog.unfinished < READ_SIZE
+        return min(IDLE_READ_SIZE if has_caught_up else READ_SIZE, self._room())
 
     def _room(self) -> int:
         return self._window - self._backlog.unfinished
 
-    def _has_room_for_a_read(self) -> bool:
-        return self._window - self._backlog.unfinished >= self._worth_reading
-
-    def _has_drained(self) -> bool:
-        return self._backlog.unfinished <= self._drained_at
-
     def _survey_pause(self) -> float:
-        return 0 if self._has_drained() else self._next_survey - time.monotonic()
+        has_drained = self._backlog.unfinished <= self._drained_at
+        return 0 if has_drained else self._next_survey - time.monotonic()
 
     def _room_past_the_window(self) -> int:
         if self._allowance <= 0:
@@ -115,8 +114,9 @@ class Intake:
             self._control.dispatch()
         return 0
 
-    async def _until(self, condition: Callable[[], bool], patience: float | None) -> None:
-        self.awaited = condition
+    async def _wait(self, unfinished: int, patience: float | None) -> None:
+        """Until this few are unfinished; or for `patience`, or with none until a worker idles."""
+        self.wake_at, self.wakes_for_a_worker = unfinished, patience is None
         self._came_true.clear()
         self.notice()
         with contextlib.suppress(TimeoutError):

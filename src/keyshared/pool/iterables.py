@@ -1,5 +1,6 @@
 """Plain and async iterables of `(key, value)`, as sources."""
 
+import itertools
 import os
 import queue
 from collections.abc import AsyncIterable, Generator, Iterable, Mapping, Sequence
@@ -48,10 +49,16 @@ class _SequenceSource(Source):
         self._position = 0
 
     async def read(self, limit: int) -> list[Message]:
+        start = self._position
+        pairs = self._pairs[start : start + limit]
+        if set(map(type, pairs)) == {tuple} and set(map(len, pairs)) == {2}:
+            keys, values = zip(*pairs, strict=True)
+            self._position += len(pairs)
+            return list(map(Message, keys, values, itertools.count(start)))
         messages = []
         try:
-            for position in range(self._position, min(self._position + limit, len(self._pairs))):
-                messages.append(_message(self._pairs[position], position))
+            for position, pair in enumerate(pairs, start):
+                messages.append(_message(pair, position))
         except TypeError:
             if not messages:  # Otherwise the next read meets the same item.
                 raise

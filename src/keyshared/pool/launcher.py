@@ -33,6 +33,7 @@ class Launcher:
         self, settings: Settings, control: Control, backlog: Backlog, staff: Staff
     ) -> None:
         self._is_plain = settings.batch is None and settings.rate is None
+        self._workers_are_alike = self._is_plain and settings.selector is None
         self._is_batched = settings.batch is not None
         self._batch = settings.batch or Batch(size=1)
         self._interval = 0.0 if settings.rate is None else 1 / settings.rate
@@ -47,12 +48,12 @@ class Launcher:
 
     def launch(self, spent: bool) -> None:
         """Start every call that may start. Once the source is `spent`, no batch lingers."""
-        wake = self._dispatcher.next_wake()
-        is_simple = self._is_plain and not self._backlog.suspects
-        if is_simple and (wake is None or wake > time.monotonic()):
-            for worker, entry in self._dispatcher.take_deliveries():
+        dispatcher, backlog = self._dispatcher, self._backlog
+        wake = dispatcher.next_wake()
+        if self._is_plain and not backlog.suspects and (wake is None or wake > time.monotonic()):
+            for worker, entry in dispatcher.take_deliveries():
                 self._staff.start(worker, [entry], entry.message or self._load(entry))
-                self._backlog.in_flight += 1
+                backlog.in_flight += 1
             if wake is not None:
                 self._alarm.set(wake)
             return
@@ -70,6 +71,22 @@ class Launcher:
         for at in (self._next_start, self._dispatcher.next_wake()):
             if at is not None and at > now:
                 self._alarm.set(at)
+
+    def follow_on(self, worker: str) -> bool:
+        """Give a worker that has just finished its next message, if no other choice needs making.
+
+        One finish makes at most one lane ready, so this leaves nothing for `launch` to do.
+        """
+        backlog = self._backlog
+        if not self._workers_are_alike or backlog.suspects or backlog.payloads.on_disk.count:
+            return False
+        if backlog.retries and self._dispatcher.next_wake() is not None:
+            return False
+        if (entry := self._dispatcher.take_another(worker)) is None:
+            return False
+        self._staff.start(worker, [entry], entry.message)
+        backlog.in_flight += 1
+        return True
 
     def halt(self) -> None:
         """Undo the batches that are still filling."""

@@ -57,10 +57,12 @@ class Outcomes:
 
     def settle_at_once(self, call: Call) -> bool:
         """Finish a single message that succeeded and needs no callback, and say whether it was."""
-        if not self._is_plain or call.error is not None or call.began is None:
+        is_simple = self._is_plain and not self._revocations.leaving
+        if not is_simple or call.error is not None or call.began is None:
             return False
         entry = call.entries[0]
-        self._finish(entry, entry.message or self._load(entry))
+        self._source.finish(entry.message or self._load(entry))
+        self._backlog.finish(entry)
         return True
 
     async def settle(self, call: Call) -> None:

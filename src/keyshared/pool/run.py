@@ -135,7 +135,9 @@ class Run:
         self._staff.note_end(call)
         if not self._outcomes.settle_at_once(call):
             return self._settle_slowly(call)
-        self._staff.release(call)
+        may_follow_on = self.backlog.unfinished > self._intake.wake_at and not self.control.stopping
+        if not (may_follow_on and self._launcher.follow_on(call.worker)):
+            self._staff.free(call.worker)
         return None
 
     async def _settle_slowly(self, call: Call) -> None:
@@ -144,18 +146,18 @@ class Run:
 
     def _dispatch(self) -> None:
         """Follows every event: start what may start, and notice the end."""
-        backlog = self.backlog
+        backlog, intake = self.backlog, self._intake
         if self.control.stopping:
             self._launcher.halt()
         else:
             try:
-                self._launcher.launch(self._intake.spent)
+                self._launcher.launch(intake.spent)
             except Exception as error:  # A payload could not be read back.
                 self.control.fail(error)
             if len(backlog.payloads.in_window) > self._settings.window:
                 self._triage.make_room(0)
-            if self._intake.awaited is not None:
-                self._intake.notice()
+            if backlog.unfinished <= intake.wake_at or intake.wakes_for_a_worker:
+                intake.notice()
         if not backlog.in_flight:
             self._notice_the_end()
 

@@ -16,6 +16,7 @@ MAX_OVERDUE_CALLS = 1_000
 # A call is stuck once it has taken this many seconds, and this many times as long as recent calls.
 STUCK_AFTER = 1.0
 STUCK_FACTOR = 10
+QUICK_CALL = 0.0001  # While calls are this quick, only one in 16 is timed.
 FIRST_CALL_GUESS = 0.3  # How long calls are taken to be before one has ended.
 
 
@@ -105,7 +106,10 @@ class Staff:
             error.__cause__ = call.error
             call.error = error
         elif call.error is None and call.began is not None:
-            seconds, typical = self._crew.clock() - call.began, self._typical_seconds
+            typical = self._typical_seconds
+            if typical is not None and typical < QUICK_CALL and call.entries[0].arrival & 15:
+                return
+            seconds = self._crew.clock() - call.began
             if typical is not None:
                 most = 2.0 * typical + 0.1  # One long call must not hide the next stuck one.
                 seconds = 0.875 * typical + 0.125 * (seconds if seconds < most else most)

@@ -105,7 +105,8 @@ class TaskCrew(Crew):
                 task.uncancel()
             if (rest := settle(call)) is not None:
                 await rest
-            control.dispatch()
+            if rest is not None or inbox.call is None:
+                control.dispatch()
             if call.timed_out:
                 return
             calls += 1
