@@ -7,15 +7,17 @@ import sys
 import time
 
 PATIENCE = 30
+KEYSHARED = (sys.executable, "-m", "keyshared")
 
 
 class BrokerProcess:
     """`start` after `kill` or `stop` brings it back on the same port and data."""
 
-    def __init__(self, folder, *flags, **popen_options):
+    def __init__(self, folder, *flags, program=KEYSHARED, **popen_options):
         self.data = folder / "data"
         self.port = self.http_port = 0
         self._log = folder / "broker.log"
+        self._program = program
         self._flags = flags
         self._popen_options = popen_options
         self.process = None
@@ -25,7 +27,7 @@ class BrokerProcess:
         return self._log.read_text()
 
     def start(self):
-        command = [sys.executable, "-m", "keyshared", "serve", "--data", self.data]
+        command = [*self._program, "serve", "--data", self.data]
         ports = ["--port", str(self.port), "--http-port", str(self.http_port)]
         with self._log.open("a") as log:
             self.process = subprocess.Popen(

@@ -60,6 +60,7 @@ class BrokerProcess:
 
     def stop(self) -> None:
         if os.getpid() != self._owner:  # A fork must leave it to the test.
+            self._child.poll()  # Or `Popen` would warn there that it is still running.
             return
         with self._lock:
             self.is_running = False
