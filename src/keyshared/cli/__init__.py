@@ -15,6 +15,7 @@ from keyshared.cli.run import run
 from keyshared.cli.serve import serve
 from keyshared.cli.status import CommandError, Status
 from keyshared.cli.terminal import say
+from keyshared.cli.why import why
 
 app = typer.Typer(
     add_completion=False,
@@ -25,6 +26,7 @@ app = typer.Typer(
 app.command()(run)
 app.command(cls=RingCommand)(ring)
 app.command()(serve)
+app.command()(why)
 
 
 def _show_version(asked: bool) -> None:

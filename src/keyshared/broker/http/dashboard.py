@@ -1,5 +1,95 @@
-"""The dashboard's page and its data."""
+"""The routes of the dashboard and of `why`.
 
-from keyshared.broker.http.routes import Routes
+Names come in the query, since a browser would rewrite a path with a topic named `..` in it.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from importlib.resources import files
+from urllib.parse import parse_qs
+
+from aiohttp import web
+
+from keyshared.broker.http.overview import overview
+from keyshared.broker.http.pictures import picture_of_topic
+from keyshared.broker.http.routes import Call, HttpError, Routes
+from keyshared.broker.names import TopicName, checked_name
+from keyshared.broker.policies import Right
+from keyshared.broker.topic import Topic
+from keyshared.broker.why.live import gather
+from keyshared.broker.why.words import explain
+
+SEARCHES_MAX = 4
+FILES = {
+    "/": ("index.html", "text/html"),
+    "/static/dashboard.css": ("dashboard.css", "text/css"),
+    "/static/dashboard.js": ("dashboard.js", "text/javascript"),
+    "/static/draw.js": ("draw.js", "text/javascript"),
+    "/static/icon.svg": ("icon.svg", "image/svg+xml"),
+}
 
 routes = Routes()
+_searches = threading.BoundedSemaphore(SEARCHES_MAX)
+
+
+async def _file(name: str, content_type: str, call: Call) -> web.Response:
+    body = (files(__package__) / "static" / name).read_bytes()
+    return web.Response(body=body, content_type=content_type, charset="utf-8")
+
+
+for _path, _which in FILES.items():
+    routes.add("GET", _path, "nothing")(functools.partial(_file, *_which))
+
+
+@routes.add("GET", "/keyshared/topics", "token")
+async def list_topics(call: Call) -> object:
+    return await overview(call.topics, call.identity, call.request.query.get("filter", ""))
+
+
+@routes.add("GET", "/keyshared/topic", "token")
+async def show_topic(call: Call) -> object:
+    query = call.request.query
+    return await picture_of_topic(_members(call), query.get("partition"), query.get("filter", ""))
+
+
+@routes.add("GET", "/keyshared/why", "token")
+async def why(call: Call) -> object:
+    members = _members(call)
+    name = checked_name("subscription", _parameter(call, "subscription"))
+    subscriptions = [it.subscriptions[name] for it in members if name in it.subscriptions]
+    if not subscriptions:
+        topic = TopicName.parse(_parameter(call, "topic"))
+        raise HttpError(404, f"{topic} has no subscription {name!r}")
+    # A key is any bytes, and Latin-1 maps each to one character.
+    keys = parse_qs(call.request.rel_url.raw_query_string, True, encoding="latin-1").get("key")
+    if not keys or not call.request.rel_url.raw_query_string.isascii():
+        raise HttpError(400, "this route needs the parameter 'key', percent-encoded")
+    with _one_of_few_searches():
+        return explain(await gather(subscriptions, keys[0].encode("latin-1")))
+
+
+def _members(call: Call) -> list[Topic]:
+    """Keys are part of the messages, so seeing them takes the right to consume."""
+    name = TopicName.parse(_parameter(call, "topic"))
+    call.context.guard.check(call.identity, Right.CONSUME, name)
+    if members := call.topics.members(name):
+        return members
+    raise HttpError(404, f"there is no topic {name}")
+
+
+def _parameter(call: Call, name: str) -> str:
+    if name not in call.request.query:
+        raise HttpError(400, f"this route needs the parameter {name!r}")
+    return call.request.query[name]
+
+
+@contextlib.contextmanager
+def _one_of_few_searches() -> Iterator[None]:
+    if not _searches.acquire(blocking=False):
+        raise HttpError(429, f"the broker is already searching for {SEARCHES_MAX} keys; ask again")
+    try:
+        yield
+    finally:
+        _searches.release()
