@@ -1,18 +1,10 @@
-"""Process a stream in parallel while each key stays in order."""
+"""Process a stream in parallel while each key stays in order.
+
+PYTEST_DONT_REWRITE: pytest would warn if this was imported before it loads the plugin.
+"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
-
-from keyshared.selection import (
-    AutoSplit,
-    Balanced,
-    HashRing,
-    Impact,
-    Range,
-    Selector,
-    Snapshot,
-    StickyRanges,
-)
 
 if TYPE_CHECKING:
     from keyshared.dispatch.retry import Retry
@@ -24,6 +16,16 @@ if TYPE_CHECKING:
     from keyshared.pool.lock import KeyedLock
     from keyshared.pool.message import Message
     from keyshared.pool.pool import Pool
+    from keyshared.selection import (
+        AutoSplit,
+        Balanced,
+        HashRing,
+        Impact,
+        Range,
+        Selector,
+        Snapshot,
+        StickyRanges,
+    )
 
 __all__ = [
     "AutoSplit",
@@ -47,7 +49,7 @@ __all__ = [
     "StickyRanges",
 ]
 
-# Loaded on first use, so that the broker and users of the selectors alone start without the pool.
+# Loaded on first use, so that the broker, the selectors and pytest each start without the rest.
 _HOMES = {
     "Retry": "keyshared.dispatch.retry",
     "Stats": "keyshared.pool.backlog",
@@ -65,9 +67,10 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module 'keyshared' has no attribute {name!r}")
-        value = globals()[name] = getattr(_import_module(_HOMES[name]), name)
+        home = _import_module(_HOMES.get(name, "keyshared.selection"))
+        value = globals()[name] = getattr(home, name)
         return value
 
     def __dir__() -> list[str]:
