@@ -1,7 +1,7 @@
 """The figures of topics, subscriptions and clients, under the names that Pulsar gives them."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from datetime import UTC, datetime
 from itertools import pairwise
 from typing import Any
@@ -13,10 +13,12 @@ from keyshared.broker.shared import Account, SharedDelivery
 from keyshared.broker.single import SingleDelivery
 from keyshared.broker.subscription import Subscription
 from keyshared.broker.topic import Topic
+from keyshared.dispatch.cursor import Cursor
 
 Figures = dict[str, Any]
 
 GAPS_LOOKED_AT_MAX = 10_000  # unacked entries of one cursor, in the internal stats
+_NOT_SUMMED = ("keyHashRangeArrays", "drainingHashes", "producerId")
 
 
 def topic_stats(
@@ -48,6 +50,8 @@ def topic_stats(
         },
         "storageSize": topic.log.size,
         "backlogSize": max((it["backlogSize"] for it in durable.values()), default=0),
+        "backlogQuotaLimitSize": -1,
+        "backlogQuotaLimitTime": -1,
         "earliestMsgPublishTimeInBacklogs": earliest,
         "oldestBacklogMessageAgeSeconds": (
             max(0, int(time.time() - earliest / 1000)) if earliest else -1
@@ -100,6 +104,7 @@ def subscription_stats(subscription: Subscription, *, with_consumers: bool = Tru
         "unackedMessages": shared.unacked if shared else 0,
         "blockedSubscriptionOnUnackedMsgs": shared.is_blocked if shared else False,
         "msgRateExpired": subscription.expired.rates()[0],
+        "msgExpired": subscription.expired.messages,
         "totalMsgExpired": subscription.expired.messages,
         "lastExpireTimestamp": _milliseconds(subscription.expired.last_at),
         "lastConsumedTimestamp": _milliseconds(subscription.sent.last_at),
@@ -168,6 +173,7 @@ def producer_stats(producer: Producer) -> Figures:
     return {
         "producerName": producer.name,
         "producerId": producer.id,
+        "supportsPartialProducer": False,
         "accessMode": producer.mode.name.title().replace("_", ""),
         "msgRateIn": rate,
         "msgThroughputIn": throughput,
@@ -188,6 +194,7 @@ def log_stats(topic: Topic) -> Figures:
         "lastConfirmedEntry": f"{topic.id}:{topic.end - 1}",
         "state": "Terminated" if topic.saved.is_terminated else "LedgerOpened",
         "ledgers": [{"ledgerId": topic.id, "entries": count, "size": size, "offloaded": False}],
+        "properties": topic.saved.properties,
         "compactedLedger": {"ledgerId": -1, "entries": -1, "size": -1, "offloaded": False},
     }
 
@@ -195,10 +202,7 @@ def log_stats(topic: Topic) -> Figures:
 def cursor_stats(subscription: Subscription) -> Figures:
     cursor, ledger, delivery = subscription.cursor, subscription.topic.id, subscription.delivery
     read_from = max(cursor.mark, delivery.read_from if delivery else 0)
-    unacked = cursor.open_from(cursor.mark, GAPS_LOOKED_AT_MAX)
-    if len(unacked) == cursor.open_count:
-        unacked.append(cursor.end)
-    acked = [f"({ledger}:{a}..{ledger}:{b - 1}]" for a, b in pairwise(unacked) if b > a + 1]
+    acked = [f"({ledger}:{after}..{ledger}:{last}]" for after, last in acked_ranges(cursor)]
     return {
         "markDeletePosition": f"{ledger}:{cursor.mark - 1}",
         "readPosition": f"{ledger}:{read_from}",
@@ -212,8 +216,18 @@ def cursor_stats(subscription: Subscription) -> Figures:
     }
 
 
+def acked_ranges(cursor: Cursor) -> list[tuple[int, int]]:
+    """Each run of acked entries above the mark: the position before it, and its last."""
+    if cursor.open_count == cursor.end - cursor.mark:
+        return []
+    unacked = cursor.open_from(cursor.mark, GAPS_LOOKED_AT_MAX)
+    if len(unacked) == cursor.open_count:
+        unacked.append(cursor.end)
+    return [(low, high - 1) for low, high in pairwise(unacked) if high > low + 1]
+
+
 def add_to(total: Figures, part: Figures) -> None:
-    """Add a partition's stats, or those of a subscription on it, to the sum. Clients are listed."""
+    """Add the stats of a partition, or of a subscription or a client on it, to their sum."""
     if part.get("oldestBacklogMessageAgeSeconds", -1) > total.get(
         "oldestBacklogMessageAgeSeconds", -1
     ):
@@ -223,18 +237,34 @@ def add_to(total: Figures, part: Figures) -> None:
             sums = total.setdefault(name, {})
             for subscription, figures in value.items():
                 add_to(sums.setdefault(subscription, {}), figures)
-        elif isinstance(value, list):
+        elif name in ("publishers", "consumers"):
+            _add_clients(total.setdefault(name, []), value)
+        elif name == "keysharedWarnings":
             total.setdefault(name, []).extend(value)
-        elif name not in total:
+        elif name in _NOT_SUMMED:
+            continue
+        elif total.get(name, "None") == "None" or name.startswith("backlogQuota"):
             total[name] = value
         elif name.startswith(("earliest", "topicCreation")):
             total[name] = min({total[name], value} - {0}, default=0)
         elif isinstance(value, bool) or name.startswith(("last", "topicEpoch", "oldest")):
-            total[name] = total[name] if isinstance(value, str) else max(total[name], value)
+            total[name] = total[name] if name.endswith("Name") else max(total[name], value)
         elif isinstance(value, int | float):
             total[name] += value
     if rate := total.get("msgRateIn"):
         total["averageMsgSize"] = total["msgThroughputIn"] / rate
+
+
+def _add_clients(sums: list[Figures], clients: list[Figures]) -> None:
+    """A client of a partitioned topic connects to each partition, and counts once."""
+    unmatched = defaultdict[object, deque[Figures]](deque)
+    for total in sums:
+        unmatched[total["address"], total.get("consumerName")].append(total)
+    for client in clients:
+        twins = unmatched[client["address"], client.get("consumerName")]
+        if not twins:
+            sums.append({})
+        add_to(twins.popleft() if twins else sums[-1], client)
 
 
 def iso_time(seconds: float) -> str:

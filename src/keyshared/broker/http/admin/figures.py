@@ -61,9 +61,14 @@ async def subscriptions_of(topic: Topic, *, with_consumers: bool) -> dict[str, F
 
 async def _stats_of(call: Call, topic: Topic) -> Figures:
     subscriptions = await subscriptions_of(topic, with_consumers=not call.flag("excludeConsumers"))
+    gaps = "nonContiguousDeletedMessagesRanges"
+    async for name, own in paced(subscriptions.items()):
+        found = topic.subscriptions.get(name)
+        own[gaps] = len(stats.acked_ranges(found.cursor)) if found else 0
     figures = stats.topic_stats(
         topic, with_publishers=not call.flag("excludePublishers"), subscriptions=subscriptions
     )
+    figures[gaps] = sum(own[gaps] for own in subscriptions.values())
     return figures | {"ownerBroker": urls_for(call).broker_id}
 
 

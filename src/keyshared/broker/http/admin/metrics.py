@@ -58,6 +58,8 @@ _OF_SUBSCRIPTION = {
     "pulsar_subscription_msg_rate_expired": "msgRateExpired",
     "pulsar_subscription_total_msg_expired": "totalMsgExpired",
     "pulsar_subscription_consumers_count": "consumers",
+    "pulsar_subscription_last_expire_timestamp": "lastExpireTimestamp",
+    "pulsar_subscription_last_consumed_flow_timestamp": "lastConsumedFlowTimestamp",
     "pulsar_subscription_last_acked_timestamp": "lastAckedTimestamp",
     "pulsar_subscription_last_consumed_timestamp": "lastConsumedTimestamp",
     "keyshared_subscription_draining_hashes": "drainingHashesCount",

@@ -28,7 +28,13 @@ async def namespaces(call: Call) -> list[str]:
 
 @routes.add("GET", NAMESPACE, Right.ADMIN)
 async def namespace(call: Call) -> dict[str, Any]:
-    return document_of(call.context.catalog.namespaces[existing_namespace(call)])
+    name, catalog = existing_namespace(call), call.context.catalog
+    on_topics = {
+        topic: own
+        for topic, own in catalog.topic_policies.items()
+        if TopicName.stored(topic).namespace == name
+    }
+    return document_of(catalog.namespaces[name], on_topics)
 
 
 @routes.add("PUT", NAMESPACE, Right.ADMIN)

@@ -33,8 +33,6 @@ async def grant(call: Call) -> None:
     rights = rights_in(await call.body(list[str]))
     grants = (own_policies(call).grants or {}) | {call["role"]: rights}
     check_roles(grants)
-    if not call.context.guard.wants_tokens:
-        raise HttpError(501, "this broker checks no tokens, so a grant would have no effect")
     change_policies(call, grants=grants)
 
 

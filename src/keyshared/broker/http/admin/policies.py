@@ -5,6 +5,7 @@ from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
+from aiohttp import web
 
 from keyshared.broker.catalog import CLUSTER
 from keyshared.broker.http.admin.common import (
@@ -31,16 +32,16 @@ from keyshared.broker.topics import PARTITIONS_MAX
 routes = Routes(ADMIN)
 
 _ON_NAMESPACE, _ON_TOPIC = f"namespaces/{NAMESPACE}/", f"{TOPIC}/"
-_Amount = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Amount = Annotated[int, msgspec.Meta(le=2**63 - 1)]
 _Limit = Annotated[int, msgspec.Meta(ge=UNLIMITED, le=2**43)]
 
 
-class _Retention(msgspec.Struct):
+class _Retention(msgspec.Struct, forbid_unknown_fields=True):
     minutes: _Limit = msgspec.field(default=0, name="retentionTimeInMinutes")
     megabytes: _Limit = msgspec.field(default=0, name="retentionSizeInMB")
 
 
-class _AutoCreation(msgspec.Struct, rename="camel", omit_defaults=True):
+class _AutoCreation(msgspec.Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
     allow_auto_topic_creation: bool
     topic_type: str | None = None
     default_num_partitions: int | None = None
@@ -49,7 +50,7 @@ class _AutoCreation(msgspec.Struct, rename="camel", omit_defaults=True):
 def _read_retention(value: object) -> Retention:
     given = msgspec.convert(value, _Retention)
     if bool(given.minutes) != bool(given.megabytes):
-        raise ValueError("its time and size are both 0 or neither; -1 is unlimited")
+        raise HttpError(400, "a retention's time and size are both 0 or neither; -1 is unlimited")
     return Retention(given.minutes, given.megabytes)
 
 
@@ -62,7 +63,7 @@ def _read_auto_creation(value: object) -> AutoCreation:
         return AutoCreation(partitions=partitions)
     if given.topic_type == "non-partitioned" and not partitions:
         return AutoCreation()
-    raise ValueError(f"topics are non-partitioned, or partitioned in 1 to {PARTITIONS_MAX:,}")
+    raise HttpError(412, f"topics are non-partitioned, or partitioned in 1 to {PARTITIONS_MAX:,}")
 
 
 def _show_auto_creation(policy: AutoCreation) -> _AutoCreation:
@@ -76,6 +77,8 @@ def _read_compatibility(value: object) -> Compatibility | None:
 
 def _read_amount(value: object) -> int:
     amount: int = msgspec.convert(value, _Amount)
+    if amount < 0:
+        raise HttpError(412, f"a limit cannot be {amount}; 0 turns it off")
     return amount
 
 
@@ -89,7 +92,7 @@ class _Policy(NamedTuple):
         name: In `Policies`.
         field: In a namespace's document.
         on_namespace: The method that sets it, and the end of its path. Likewise `on_topic`.
-        is_always_shown: When unset, it reads as the value that holds.
+        unset: What Pulsar shows for a namespace that has none.
     """
 
     name: str
@@ -98,14 +101,18 @@ class _Policy(NamedTuple):
     on_topic: str | None
     read: Callable[[object], object] = _read_amount
     show: Callable[[Any], object] = lambda value: value
-    is_always_shown: bool = False
+    unset: object = None
+
+    def shown(self, policies: Policies) -> object:
+        value = getattr(policies, self.name)
+        return self.unset if value is None else self.show(value)
 
     def parsed(self, value: object) -> object:
         try:
             return None if value is None else self.read(value)
-        except ValueError as error:
+        except msgspec.ValidationError as error:
             what = self.on_namespace.split()[1]
-            raise HttpError(412, f"that is no valid {what} policy: {error}") from None
+            raise HttpError(400, f"that is no valid {what} policy: {error}") from None
 
 
 _POLICIES = (
@@ -149,6 +156,7 @@ _POLICIES = (
         "PUT schemaCompatibilityStrategy",
         "PUT schemaCompatibilityStrategy",
         _read_compatibility,
+        unset="UNDEFINED",
     ),
     _Policy(
         "schema_is_required",
@@ -156,7 +164,7 @@ _POLICIES = (
         "POST schemaValidationEnforced",
         "POST schemaValidationEnforced",
         _read_switch,
-        is_always_shown=True,
+        unset=False,
     ),
     _Policy(
         "schema_may_be_added",
@@ -164,7 +172,7 @@ _POLICIES = (
         "POST isAllowAutoUpdateSchema",
         None,
         _read_switch,
-        is_always_shown=True,
+        unset=True,
     ),
     _Policy(
         "auto_creation",
@@ -175,23 +183,17 @@ _POLICIES = (
         _show_auto_creation,
     ),
 )
+_NO_RETENTION = Policies(retention=Retention(0, 0))
 _BY_FIELD = {policy.field: policy for policy in _POLICIES}
 
 
 async def _get(policy: _Policy, call: Call) -> object:
-    value = getattr(own_policies(call), policy.name)
-    if value is None and (call.flag("applied") or policy.is_always_shown):
-        scope, catalog = policy_scope(call), call.context.catalog
-        is_namespace = isinstance(scope, str)
-        applied = (
-            catalog.namespace_policies(call.namespace)
-            if is_namespace
-            else catalog.policies_of(call.topic_name)
-        )
-        value = getattr(applied, policy.name)
-        if value is None:  # Only retention has no default.
-            value = Retention(0, 0)
-    return None if value is None else policy.show(value)
+    policies, catalog = own_policies(call), call.context.catalog
+    is_topic = "topic" in call.request.match_info
+    if call.flag("applied"):
+        policies = policies.over(catalog.namespace_policies(call.namespace)).over(_NO_RETENTION)
+    value = policy.shown(policies)
+    return web.Response() if value is None or (is_topic and value == "UNDEFINED") else value
 
 
 async def _set(policy: _Policy, call: Call) -> None:
@@ -234,8 +236,9 @@ _LACKING = f"{{policy:{_LIMITS}|{_OTHERS}}}"
 @routes.add("GET", _ON_TOPIC + _LACKING, Right.ADMIN)
 @routes.add("DELETE", _ON_NAMESPACE + _LACKING, Right.ADMIN)
 @routes.add("DELETE", _ON_TOPIC + _LACKING, Right.ADMIN)
-async def unset(call: Call) -> None:
+async def unset(call: Call) -> web.Response | None:
     policy_scope(call)
+    return web.Response() if call.request.method == "GET" else None
 
 
 @routes.add("GET", _ON_NAMESPACE + "backlogQuotaMap", Right.ADMIN)
@@ -254,7 +257,8 @@ async def refuse(call: Call) -> None:
     value: object = await call.body(object)
     parts = value if isinstance(value, dict) else {"": value}
     amounts = [amount for name, amount in parts.items() if name != "ratePeriodInSecond"]
-    if call["policy"] not in _LIMITS.split("|") or not all(map(_means_nothing, amounts)):
+    is_no_limit = value is not None and all(map(_means_nothing, amounts))
+    if call["policy"] not in _LIMITS.split("|") or not is_no_limit:
         raise unsupported(f"the policy {call['policy']}")
 
 
@@ -273,13 +277,23 @@ _CLIENTS_DEFAULTS = {
 }
 
 
-def document_of(policies: Policies) -> dict[str, Any]:
-    values = {policy: getattr(policies, policy.name) for policy in _POLICIES}
+def document_of(policies: Policies, on_topics: dict[str, Policies]) -> dict[str, Any]:
+    granted = {name: actions_of(own.grants) for name, own in on_topics.items() if own.grants}
+    values = {policy.field: policy.shown(policies) for policy in _POLICIES}
     return {
-        "auth_policies": {"namespace_auth": actions_of(policies.grants or {})},
+        "auth_policies": {
+            "namespace_auth": actions_of(policies.grants or {}),
+            "destination_auth": granted,
+            "subscription_auth_roles": {},
+        },
         "replication_clusters": [CLUSTER],
         "bundles": {"boundaries": ["0x00000000", "0xffffffff"], "numBundles": 1},
-        **{it.field: it.show(value) for it, value in values.items() if value is not None},
+        "backlog_quota_map": {},
+        "encryption_required": False,
+        "subscription_auth_mode": "None",
+        "offload_threshold": -1,
+        "deleted": False,
+        **{field: value for field, value in values.items() if value is not None},
     }
 
 

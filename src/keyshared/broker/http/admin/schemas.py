@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import msgspec
+from aiohttp import web
 
 from keyshared.broker.catalog import Schema
 from keyshared.broker.compatibility import SchemaType, check_valid
@@ -52,20 +53,25 @@ async def upload(call: Call) -> dict[str, Any]:
 
 @routes.add("DELETE", "schema", Right.ADMIN)
 async def delete(call: Call) -> dict[str, int]:
-    last = _versions(call)[-1]
-    call.context.schemas.delete(_topic(call))
-    return {"version": last.version}
+    topic = _topic(call)
+    versions = call.context.schemas.versions(topic)
+    if versions:
+        call.context.schemas.delete(topic)
+    return {"version": versions[-1].version if versions else -1}
 
 
 @routes.add("POST", "compatibility", "any")
-async def compatibility(call: Call) -> dict[str, Any]:
+async def compatibility(call: Call) -> web.Response:
     schema, topic = await _uploaded(call), _topic(call)
-    reply: dict[str, Any] = {"schemaCompatibilityStrategy": call.context.schemas.strategy(topic)}
+    reply = {
+        "schemaCompatibilityStrategy": call.context.schemas.strategy(topic),
+        "compatibility": True,
+    }
     try:
         call.context.schemas.check(topic, schema)
     except Refusal:
-        return reply | {"compatibility": False}
-    return reply | {"compatibility": True}
+        reply["compatibility"] = False
+    return web.json_response(reply, status=202)
 
 
 @routes.add("POST", "version", "any")

@@ -6,6 +6,7 @@ from keyshared.broker.http.admin.common import (
     ADMIN,
     SUBSCRIPTION,
     checked_properties,
+    existing_namespace,
     paced,
     single_topic,
     stored_members,
@@ -55,7 +56,8 @@ async def create(call: Call) -> None:
     if call.flag("replicated"):
         raise unsupported("geo-replication")
     if not call.topic_name.is_persistent:
-        raise HttpError(405, "a non-persistent topic has a subscription only while it is in use")
+        raise HttpError(400, "a non-persistent topic has a subscription only while it is in use")
+    existing_namespace(call)
     if not call.topics.look_up(call.topic_name, may_create=True):
         call.topics.get(call.topic_name)
     lacking = [topic for topic in call.members() if name not in topic.subscriptions]
@@ -119,15 +121,20 @@ async def expire_everywhere(call: Call) -> None:
 @routes.add("POST", SUBSCRIPTION + "/resetcursor/{time}", Right.ADMIN)
 async def reset_to_time(call: Call) -> None:
     milliseconds = whole_number("time", call["time"])
-    async for subscription in paced(_stored(call)):
-        subscription.seek(subscription.topic.log.first_published_from(milliseconds))
+    async for topic in paced(stored_members(call)):
+        _reset(call, topic, topic.log.first_published_from(milliseconds))
 
 
 @routes.add("POST", SUBSCRIPTION + "/resetcursor", Right.ADMIN)
 async def reset_to_id(call: Call) -> None:
     start: _Start = await call.body(_Start)
     topic = single_topic(call)
-    call.subscriptions()[0].seek(*start.place_in(topic))
+    _reset(call, topic, *start.place_in(topic))
+
+
+def _reset(call: Call, topic: Topic, position: int, unacked_part: int = 0) -> None:
+    """Like Pulsar, this makes a subscription that is missing."""
+    topic.subscribe(call["subscription"], position).seek(position, unacked_part)
 
 
 def _stored(call: Call) -> list[Subscription]:

@@ -85,6 +85,9 @@ async def create_partitioned(call: Call) -> None:
     if "-partition-" in name.local:
         raise HttpError(412, "a partitioned topic cannot have '-partition-' in its name")
     _check_is_new(call)
+    for topic in call.topics.in_namespace(name.namespace):
+        if topic.name.local.startswith(name.local) and topic.name.parent == name:
+            raise HttpError(409, f"{topic.name} exists already, and is no partition")
     call.topics.create(name, wanted.partitions)
     _set_properties(call, properties)
 
@@ -92,10 +95,7 @@ async def create_partitioned(call: Call) -> None:
 @routes.add("POST", TOPIC + "/partitions", Right.ADMIN)
 async def add_partitions(call: Call) -> None:
     wanted: int = await call.body(int)
-    call.members()
     count = call.topics.partition_count(call.topic_name)
-    if wanted < 1:
-        raise HttpError(406, "a partitioned topic has at least 1 partition")
     if not count:
         raise HttpError(409, f"{call.topic_name} is not partitioned")
     if wanted < count:
@@ -183,6 +183,8 @@ def _check_is_new(call: Call) -> None:
     existing_namespace(call)
     if call.topics.members(call.topic_name):
         raise HttpError(409, f"{call.topic_name} exists already")
+    if "/" in call["topic"]:
+        raise HttpError(412, "the name of a topic cannot have a slash")
 
 
 def _set_properties(call: Call, properties: dict[str, str]) -> None:
@@ -204,4 +206,5 @@ def _last_id(topic: Topic) -> dict[str, int]:
         "ledgerId": topic.id,
         "entryId": topic.end - 1,
         "partitionIndex": -1 if index is None else index,
+        "batchIndex": -1,
     }
