@@ -183,7 +183,8 @@ def _rows(facts: Facts) -> list[tuple[str, str]]:
     if facts.held:
         rows.append(("unacked", _tally(facts, facts.held)))
     if facts.is_counted:
-        rows.append(("waiting", _tally(facts, facts.waiting) if facts.waiting else "nothing"))
+        nothing = "nothing" if facts.is_complete else "nothing in what was searched"
+        rows.append(("waiting", _tally(facts, facts.waiting) if facts.waiting else nothing))
     if facts.delayed:
         due = f"; the first is due in {duration(facts.due_in or 0)}"
         rows.append(("delayed", _messages(facts, facts.delayed) + due))
