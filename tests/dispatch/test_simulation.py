@@ -1,18 +1,7 @@
 import pytest
 
 from keyshared.dispatch.dispatcher import Dispatcher
-from tests.dispatch.world import World
-
-
-def simulate(seeds, dispatcher_type=Dispatcher):
-    finished = 0
-    for seed in seeds:
-        world = World(seed, dispatcher_type)
-        for _ in range(10):
-            world.run(steps=60)
-        world.heal_and_settle()
-        finished += len(world.acked)
-    return finished
+from tests.dispatch.world import World, simulate
 
 
 @pytest.mark.parametrize("first_seed", range(0, 300, 50))

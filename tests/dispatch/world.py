@@ -23,8 +23,11 @@ class World:
         self.random = random.Random(seed)
         self.selector = self.random.choice(SELECTORS)()
         self.per_key = self.random.choice([1, 1, 3, math.inf])
-        self.dispatcher = dispatcher_type(self.selector, in_flight_per_key=self.per_key)
         self.keys = [b"key-%d" % n for n in range(self.random.choice([2, 8, 30]))]
+        self.begin(dispatcher_type, takes_turns=self.random.random() < 0.5)
+
+    def begin(self, dispatcher_type, **options):
+        self.dispatcher = dispatcher_type(self.selector, in_flight_per_key=self.per_key, **options)
         self.cursor = Cursor()
         self.now = 0.0
         self.tickets = {}  # every message ever published, by arrival
@@ -42,6 +45,7 @@ class World:
             self.ack: 25,
             self.grant: 15,
             self.nack: 6,
+            self.follow_on: 5,
             self.tick: 5,
             self.join: 5,
             self.withdraw: 4,
@@ -77,26 +81,29 @@ class World:
     def publish(self):
         arrival = self.cursor.end + self.random.choice([0, 0, 0, 2])
         key = None if self.random.random() < 0.1 else self.random.choice(self.keys)
-        ticket = Ticket(arrival, key, key or arrival, self.random.choice([1, 1, 1, 3]))
+        self.add(arrival, key, cost=self.random.choice([1, 1, 1, 3]))
+
+    def add(self, arrival, key, cost=1):
+        ticket = Ticket(arrival, key, key or arrival, cost)
         self.tickets[arrival] = ticket
         self.waiting[ticket.lane].add(arrival)
         self.cursor.admit(arrival)
         self.dispatcher.add(ticket)
 
-    def join(self):
-        consumer = self.random.choice("abcdef")
+    def join(self, consumer=None):
+        consumer = consumer or self.random.choice("abcdef")
         if consumer not in self.permits or consumer in self.retired:
             self.permits.setdefault(consumer, 0)
             self.retired.discard(consumer)
             self.dispatcher.join(consumer)
 
-    def retire(self):
-        if consumer := self.pick(self.permits):
+    def retire(self, consumer=None):
+        if consumer := consumer or self.pick(self.permits):
             self.retired.add(consumer)
             self.dispatcher.retire(consumer)
 
-    def leave(self):
-        if consumer := self.pick(self.permits):
+    def leave(self, consumer=None):
+        if consumer := consumer or self.pick(self.permits):
             for arrival in [a for a, holder in self.in_flight.items() if holder == consumer]:
                 self.requeue(arrival)
             del self.permits[consumer]
@@ -109,8 +116,8 @@ class World:
             self.permits[consumer] += permits
             self.dispatcher.grant(consumer, permits)
 
-    def ack(self):
-        if (arrival := self.pick(self.in_flight)) is not None:
+    def ack(self, *among):
+        if (arrival := self.pick(among or self.in_flight)) is not None:
             del self.in_flight[arrival]
             counts = self.dispatcher.ack(self.tickets[arrival])
             self.demand(counts == (arrival not in self.withdrawn), "a withdrawn outcome counted")
@@ -118,17 +125,25 @@ class World:
                 self.acked.add(arrival)
                 self.cursor.finish(arrival)
 
-    def nack(self):
-        if (arrival := self.pick(self.in_flight)) is not None:
-            ticket = self.tickets[arrival]
-            until = self.random.choice([None, None, self.now + 1, self.now + 4, math.inf])
+    def nack(self, *among):
+        if (arrival := self.pick(among or self.in_flight)) is not None:
+            ticket, until = self.tickets[arrival], self.retry_time()
             if self.requeue(arrival) and until is not None:
                 self.paused_until[ticket.lane] = max(until, self.paused_until.get(ticket.lane, 0))
             self.dispatcher.nack(ticket, until=until)
 
-    def withdraw(self):
-        unfinished = [*self.in_flight, *(a for lane in self.waiting.values() for a in lane)]
-        if (arrival := self.pick(sorted(set(unfinished) - self.withdrawn))) is not None:
+    def follow_on(self):
+        """A consumer takes one more message, which needs no permit."""
+        if consumer := self.pick(self.permits):
+            oldest = min(self.may_take(consumer, needs_permit=False), default=None)
+            ticket = self.dispatcher.take_another(consumer)
+            self.demand(oldest == (ticket and ticket.arrival), "a wrong message followed on")
+            if ticket is not None:
+                self.stop_waiting(oldest)
+                self.in_flight[oldest] = consumer
+
+    def withdraw(self, *among):
+        if (arrival := self.pick(among or self.unfinished())) is not None:
             lane = self.tickets[arrival].lane
             if arrival not in self.in_flight:
                 if arrival == min(self.waiting[lane]):
@@ -171,8 +186,8 @@ class World:
         for consumer in self.permits:
             self.demand(not self.may_take(consumer), "live: a message waits for a free consumer")
 
-    def may_take(self, consumer):
-        if self.permits[consumer] <= 0 or consumer in self.retired:
+    def may_take(self, consumer, needs_permit=True):
+        if (needs_permit and self.permits[consumer] <= 0) or consumer in self.retired:
             return []
         holders = self.holders()
         return [
@@ -214,6 +229,12 @@ class World:
     def pick(self, items):
         return self.random.choice(list(items)) if items else None
 
+    def retry_time(self):
+        return self.random.choice([None, None, self.now + 1, self.now + 4, math.inf])
+
+    def unfinished(self):
+        return sorted(self.tickets.keys() - self.acked - self.withdrawn)
+
     def requeue(self, arrival):
         del self.in_flight[arrival]
         if arrival not in self.withdrawn:
@@ -225,3 +246,19 @@ class World:
         self.waiting[lane].remove(arrival)
         if not self.waiting[lane]:
             del self.waiting[lane]
+
+
+def simulate(seeds, dispatcher_type=Dispatcher):
+    """Returns how many messages finished."""
+    finished = 0
+    for seed in seeds:
+        world = World(seed, dispatcher_type)
+        try:
+            for _ in range(10):
+                world.run(steps=60)
+            world.heal_and_settle()
+        except Exception as error:
+            error.add_note(f"the seed is {seed}")
+            raise
+        finished += len(world.acked)
+    return finished
