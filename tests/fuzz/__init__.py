@@ -1,0 +1,1 @@
+"""Fuzzes the parsers with atheris: `make fuzz`. A finding is saved under build/fuzz/."""

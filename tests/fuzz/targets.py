@@ -1,0 +1,149 @@
+"""Each target takes any bytes, and may meet only the errors that its parser promises."""
+
+import base64
+import contextlib
+import gzip
+import io
+import tempfile
+import threading
+import zipfile
+import zlib
+from pathlib import Path
+
+import msgspec
+
+from keyshared.broker.batches import batch_members
+from keyshared.broker.entries import open_entry, read_entry
+from keyshared.broker.frames import FrameReader
+from keyshared.broker.protocol import Refusal, Type, Violation
+from keyshared.cli.properties import read_properties
+from keyshared.cli.status import CommandError
+from keyshared.dispatch.cursor import Cursor
+from keyshared.sources import SourceError, checkpoint
+from keyshared.sources.chunks import Input
+from keyshared.sources.formats import read_messages
+from keyshared.sources.kafka import metadata
+from keyshared.sources.kafka.progress import Keying, Progress
+from tests.broker import raw
+from tests.fuzz.commands import commands
+
+SAMPLES = Path(__file__).parents[1] / "sources" / "samples"
+
+
+def frames(data):
+    """However the bytes are cut, the same frames come out."""
+
+    def read(pieces):
+        reader, found = FrameReader(), []
+        with contextlib.suppress(Violation):
+            for piece in pieces:
+                for command, tail in reader.feed(piece):
+                    found.append((command.SerializeToString(), tail))
+        return found
+
+    step = len(data) % 7 + 1
+    assert read([data]) == read(data[at : at + step] for at in range(0, len(data), step))
+
+
+def batches(data):
+    with contextlib.suppress(Refusal, Violation):
+        header, stored = read_entry(data)
+        assert len(list(batch_members(*open_entry(stored)))) <= header.messages
+
+
+def checkpoints(data):
+    """As the file, as its body under a true checksum, and as the cursor in that."""
+    state = checkpoint.State("id", checkpoint.Fingerprint(), data)
+    for content in data, *map(checkpoint._with_heading, [data, msgspec.json.encode(state)]):
+        with contextlib.suppress(SourceError):
+            cursor = Cursor.from_bytes(checkpoint.Checkpoint("state")._decode(content).cursor)
+            first = cursor.open_from(0, 50)
+            assert first == sorted(set(first))
+            assert not any(map(cursor.is_finished, first))
+            assert all(map(cursor.admit, first))
+            assert Cursor.from_bytes(cursor.to_bytes()).open_from(0, 50) == first
+
+
+def commit_metadata(data):
+    """As the text, and as what it inflates to."""
+    wrapped = metadata.TAG + base64.b64encode(zlib.compress(data)).decode()
+    for text in data.decode(errors="replace"), wrapped:
+        try:
+            saved = metadata.decode(text, 1_000)
+        except ValueError:
+            continue
+        progress = Progress(saved, Keying.of("customer"))
+        for offset in range(1_000, 1_020):
+            progress.admit(offset, offset % 3)
+        captured = progress.capture()
+        assert metadata.decode(metadata.encode(captured, 4_000), captured.mark).mark >= 1_000
+
+
+def files(data):
+    with _file(data) as path, contextlib.suppress(SourceError):
+        for position, row in enumerate(read_messages(Input(path, threading.Event()), "id", None)):
+            assert row.position == position
+            checkpoint.Fingerprint().including(row)
+
+
+def settings(data):
+    with _file(data) as path, contextlib.suppress(CommandError):
+        assert all(setting.name for setting in read_properties(path))
+
+
+@contextlib.contextmanager
+def _file(data):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(data)
+        file.flush()
+        yield file.name
+
+
+def _zipped(data):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("rows.csv", data)
+    return buffer.getvalue()
+
+
+def _cursor():
+    cursor = Cursor()
+    cursor.skip_to(2**33, leaving_open=[1, 5, *range(70_000, 70_100), 2**32 + 9])
+    return cursor.to_bytes()
+
+
+_CSV = b'id,text\r\n1,"two\nlines"\r\n2,x\r\n'
+_BATCH = raw.batch_of(3)
+_METADATA = (SAMPLES / "v1.kafka-metadata").read_text().strip()
+
+# Each target, with valid inputs for the fuzzer to start from.
+TARGETS = {
+    frames: [raw.frame(Type.PING) + raw.frame(Type.SEND, raw.entry(b"hi"), producer_id=1)],
+    batches: [
+        raw.entry(b"hi", partition_key=b"k"),
+        raw.entry(**_BATCH),
+        *(
+            raw.entry(packed, num_messages_in_batch=3, compression=codec, uncompressed_size=18)
+            for codec in range(1, 5)
+            for packed in (zlib.compress(_BATCH["payload"]), _BATCH["payload"])
+        ),
+    ],
+    commands: [bytes(range(start, 256, 3)) * 4 for start in range(3)],
+    checkpoints: [
+        saved := (SAMPLES / "v1-csv.checkpoint").read_bytes(),
+        saved.partition(b"\n")[2],
+        _cursor(),
+    ],
+    commit_metadata: [
+        _METADATA.encode(),
+        zlib.decompress(base64.b64decode(_METADATA.removeprefix(metadata.TAG))),
+    ],
+    files: [
+        _CSV,
+        gzip.compress(_CSV),
+        _zipped(_CSV),
+        _CSV.decode().encode("utf-16"),
+        b'{"id": 1, "a": {"b": [1.5, null]}}\n{"id": "\\u00e9"}\n',
+        (SAMPLES / "v1.dead-letters").read_bytes(),
+    ],
+    settings: [b"# note\nsasl.password = 'a\\u0041\\\n  b'\nclient.id: x\r\n"],
+}
