@@ -54,8 +54,7 @@ def test_skipping_and_resetting(place):
     for step, body, backlog in steps:
         assert place.rest.status("POST", step, body) == 204, step
         assert place.backlog(path) == backlog, step
-    place.rest.ok("POST", f"{path}/subscription/new/resetcursor/0")
-    assert place.backlog(path, "new") == 6
+    assert place.rest.status("POST", f"{path}/subscription/missing/resetcursor/0") == 404
 
 
 def test_expiry_acks_what_is_older(own_place):

@@ -128,8 +128,9 @@ def test_versions_of_a_schema(place):
 
 
 def test_a_key_value_schema_is_read_back(place):
-    path, pair = f"schemas/{place.name}/pairs/schema", {"key": "", "value": {"type": "int"}}
-    types = {"key.schema.type": "STRING", "value.schema.type": "INT32"}
+    path = f"schemas/{place.name}/pairs/schema"
+    pair = {"key": "", "value": json.loads(record()["schema"])}
+    types = {"key.schema.type": "STRING", "value.schema.type": "AVRO"}
     place.rest.ok(
         "POST", path, {"type": "KEY_VALUE", "schema": json.dumps(pair), "properties": types}
     )

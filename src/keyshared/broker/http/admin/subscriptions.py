@@ -63,10 +63,11 @@ async def create(call: Call) -> None:
     lacking = [topic for topic in call.members() if name not in topic.subscriptions]
     if not lacking:
         raise HttpError(409, f"{call.topic_name} has a subscription {name!r} already")
-    for topic in lacking:
-        subscription = topic.subscribe(name, topic.end)
-        subscription.properties = properties
-        subscription.seek(*start.place_in(topic))
+    async for topic in paced(lacking):
+        if name not in topic.subscriptions:  # A consumer may have come meanwhile.
+            subscription = topic.subscribe(name, topic.end)
+            subscription.properties = properties
+            subscription.seek(*start.place_in(topic))
 
 
 @routes.add("DELETE", SUBSCRIPTION, Right.ADMIN)
@@ -121,20 +122,15 @@ async def expire_everywhere(call: Call) -> None:
 @routes.add("POST", SUBSCRIPTION + "/resetcursor/{time}", Right.ADMIN)
 async def reset_to_time(call: Call) -> None:
     milliseconds = whole_number("time", call["time"])
-    async for topic in paced(stored_members(call)):
-        _reset(call, topic, topic.log.first_published_from(milliseconds))
+    async for subscription in paced(_stored(call)):
+        subscription.seek(subscription.topic.log.first_published_from(milliseconds))
 
 
 @routes.add("POST", SUBSCRIPTION + "/resetcursor", Right.ADMIN)
 async def reset_to_id(call: Call) -> None:
     start: _Start = await call.body(_Start)
     topic = single_topic(call)
-    _reset(call, topic, *start.place_in(topic))
-
-
-def _reset(call: Call, topic: Topic, position: int, unacked_part: int = 0) -> None:
-    """Like Pulsar, this makes a subscription that is missing."""
-    topic.subscribe(call["subscription"], position).seek(position, unacked_part)
+    call.subscriptions()[0].seek(*start.place_in(topic))
 
 
 def _stored(call: Call) -> list[Subscription]:
