@@ -101,6 +101,7 @@ def test_a_key_that_rides_in_another_keys_batch(scene):
         "Key 'b' has 2 messages inside a batch that goes by key 'a', not by its own."
     )
     assert "producer 'till'" in rider["advice"]
+    assert facts(rider)["that batch is at"] == "'c'"
     carrier = scene.why("a")
     assert gist(carrier) == ("unacked", 0, 3)
     assert "'till'" in facts(carrier)["mixed batch"]

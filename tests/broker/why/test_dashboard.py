@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import importlib
 import os
 import shutil
 import threading
@@ -15,7 +16,8 @@ from keyshared.broker.http import dashboard, overview, pictures
 from tests.broker.server import running_broker
 from tests.broker.why.scene import Scene, call, token_flags, token_for
 
-playwright = pytest.importorskip("playwright.sync_api")
+IS_CI = os.environ.get("CI") == "true"
+playwright = (importlib.import_module if IS_CI else pytest.importorskip)("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=20_000)
 
@@ -25,7 +27,7 @@ HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=1</scrip
 @pytest.fixture(scope="module")
 def browser():
     if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium")
+        (pytest.fail if IS_CI else pytest.skip)("needs chromium")
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=chromium)
 

@@ -1,6 +1,7 @@
 """The dashboard's picture of a topic's subscriptions. Its cost does not grow with the backlog."""
 
 import heapq
+import re
 from collections import Counter
 from itertools import groupby, islice
 from typing import Any
@@ -27,6 +28,8 @@ PARCELS_SEEN = 5_000  # In flight, shared among the consumers.
 UNREAD_SEEN = 200
 RING_SAMPLES = 1_024
 KEY_SIZE_ASKABLE = 1_500  # A longer one may not fit in a URL.
+
+_QUOTES = re.compile(r"""^(['"])(.*)\1(\.*)$""")  # A key of bytes keeps its b''.
 
 Picture = dict[str, Any]
 
@@ -165,9 +168,8 @@ def _waiting(subscription: Subscription, delivery: SharedDelivery | None) -> lis
 def _key(subscription: Subscription, key: bytes, position: int) -> Picture:
     selector = subscription.delivery.selector if subscription.delivery else None
     owner = None if selector is None else selector.select(key)
-    text = quoted(key)
     return {
-        "key": text[1:-1] if text[0] == text[-1] else text,
+        "key": _QUOTES.sub(r"\2\3", quoted(key)),
         "query": quote_from_bytes(key) if len(key) <= KEY_SIZE_ASKABLE else None,
         "slot": None if selector is None else selector.slot(key),
         "owner": None if owner is None else owner.name,

@@ -90,16 +90,16 @@ def _cause(facts: Facts, stats: _Subscription) -> Cause:
     slot = facts.slot = _slot(facts.key, stats)
     owner = next((it for it in consumers if _owns(it, slot)), None)
     facts.owner = None if owner is None else _member(owner)
+    if consumers and all(it.key_hash_range_arrays is None for it in consumers):
+        facts.slot = None
+        facts.notes.append(("not known", "the slot and owner, which need Pulsar 4's dispatcher"))
     if not is_stored:
         return Cause.NOT_STORED
     if not stats.msg_backlog:
         return Cause.NOTHING_WAITING
     if not consumers:
         return Cause.NO_CONSUMERS
-    if all(it.key_hash_range_arrays is None for it in consumers):
-        facts.slot = None
-        facts.notes.append(("not known", "the slot and owner, which need Pulsar 4's dispatcher"))
-    elif owner is None:
+    if owner is None and facts.slot is not None:
         return Cause.NO_OWNER
     for consumer in consumers:
         for draining in consumer.draining_hashes or ():

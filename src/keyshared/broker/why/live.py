@@ -82,8 +82,8 @@ def _judge(subscription: Subscription, facts: Facts, search: Search) -> None:
     facts.owner = None if owner is None else _member(owner)
     if holder is not None:
         facts.holder = facts.owner if holder is owner else _member(holder)
-    if facts.cause == Cause.NOTHING_WAITING and owner is None:
-        facts.notes.append(("owner", "nobody, so a message that comes will wait"))
+    if search.carried_to is not None:
+        facts.notes.append(("that batch is at", quoted(search.carried_to.name)))
     if facts.mixed_by is None and subscription.warnings:
         text = f"producer {quoted(next(iter(subscription.warnings)))} has batched keys together"
         facts.notes.append(("warning", text))

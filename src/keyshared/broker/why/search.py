@@ -19,6 +19,7 @@ class Search:
 
     Attributes:
         holder: Who had the key's oldest entry in flight.
+        carried_to: Who had the oldest batch of another key that this one rides in.
         unfinished_messages: How many of the waiting ones lack chunks.
     """
 
@@ -27,6 +28,7 @@ class Search:
         self._topic = subscription.topic
         self._facts = facts
         self.holder: Consumer | None = None
+        self.carried_to: Consumer | None = None
         self.unfinished_messages = 0
 
     async def run(self, pace: Pace, deadline: float) -> None:
@@ -63,7 +65,7 @@ class Search:
                 facts.mixed_by = header.mixed_by
             if header.key != facts.key:
                 if own and not facts.riding:
-                    facts.carrier = header.key
+                    facts.carrier, self.carried_to = header.key, self._holder_at(position)
                 self._add(facts.riding, position, own)
                 return
             messages = own or messages  # The others hold the key until they too are acked.
@@ -80,22 +82,26 @@ class Search:
 
     def _tally_for(self, position: int, header: Header) -> Tally:
         facts, delivery = self._facts, self._subscription.delivery
+        if (holder := self._holder_at(position)) is not None:
+            self.holder = self.holder or holder
+            return facts.held
         if isinstance(delivery, SingleDelivery):  # It ignores delays.
-            return self._at(delivery.active if position < delivery.read_from else None)
+            return facts.waiting
         if header.deliver_at is not None and (left := header.deliver_at / 1000 - time.time()) > 0:
             facts.due_in = min(left, facts.due_in or left)
             return facts.delayed
-        if not isinstance(delivery, SharedDelivery):
-            return facts.waiting
-        if (parcel := delivery.parcel_at(position)) is not None:
-            return self._at(delivery.dispatcher.holder_of(parcel))
-        if header.chunk_of is not None and position < delivery.read_from:
-            self.unfinished_messages += position not in delivery.delays
+        if header.chunk_of is not None and isinstance(delivery, SharedDelivery):
+            was_read = position < delivery.read_from and position not in delivery.delays
+            self.unfinished_messages += was_read and delivery.parcel_at(position) is None
         return facts.waiting
 
-    def _at(self, holder: Consumer | None) -> Tally:
-        self.holder = self.holder or holder
-        return self._facts.waiting if holder is None else self._facts.held
+    def _holder_at(self, position: int) -> Consumer | None:
+        delivery = self._subscription.delivery
+        if isinstance(delivery, SingleDelivery) and position < delivery.read_from:
+            return delivery.active
+        if isinstance(delivery, SharedDelivery) and (parcel := delivery.parcel_at(position)):
+            return delivery.dispatcher.holder_of(parcel)
+        return None
 
     def _add(self, tally: Tally, position: int, messages: int) -> None:
         if messages and not tally:

@@ -174,7 +174,7 @@ def _rows(facts: Facts) -> list[tuple[str, str]]:
         rows.append(("slot", str(facts.slot)))
     if facts.owner is not None:
         rows.append(("owner", _member(facts.owner)))
-    elif facts.cause in (Cause.NO_CONSUMERS, Cause.NO_OWNER):
+    elif facts.slot is not None or facts.cause == Cause.NO_CONSUMERS:
         rows.append(("owner", "nobody"))
     if facts.holder is not None:
         rows.append(

@@ -4,7 +4,8 @@ import * as draw from "./draw.js";
 
 const INTERVAL = 1000;
 const INTERVAL_MAX = 15000;
-const REST_PER_WORK = 10; // A broker that is slow to answer is asked less often.
+const REST_PER_WORK = 4; // A broker that is slow to answer is asked less often.
+const REST_PER_TOPIC = 0.4; // And so is one with many topics to add up.
 const PATIENCE = 10000;
 
 const $ = (id) => document.getElementById(id);
@@ -45,11 +46,13 @@ async function refresh() {
   clearTimeout(timer);
   const look = ++looks;
   const began = performance.now();
+  let rest = INTERVAL;
   try {
     const overview = await get("topics", { filter: $("topic-filter").value });
     const topic = chosenTopic() ?? overview.rows.find((row) => row.may_open)?.name;
     const picture = topic && (await getPicture(topic));
     if (look !== looks) return;
+    rest = Math.max(rest, REST_PER_WORK * (performance.now() - began), REST_PER_TOPIC * overview.topics);
     if (topic && !chosenTopic()) history.replaceState(null, "", hashOf(topic));
     showOverview(overview, topic);
     showTopic(topic, picture);
@@ -58,8 +61,7 @@ async function refresh() {
     if (error.status === 401) return askForToken(token ? `The broker says: ${error.message}.` : "");
     showGone(error);
   }
-  const rest = Math.min(INTERVAL_MAX, Math.max(INTERVAL, REST_PER_WORK * (performance.now() - began)));
-  if (!document.hidden) timer = setTimeout(refresh, rest);
+  if (!document.hidden) timer = setTimeout(refresh, Math.min(rest, INTERVAL_MAX));
 }
 
 async function getPicture(topic) {

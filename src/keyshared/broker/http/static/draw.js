@@ -166,8 +166,8 @@ function keys(it) {
     return html("button", { class: "link key", title: `Ask why of ${text}`, ...data }, text);
   }
   const name = (text) => html("span", { title: text ?? "" }, text ?? "nobody");
-  const list = (title, columns, rows, otherwise) =>
-    html("div", {}, html("h4", {}, title), rows.length ? table(title, columns, rows) : note(otherwise));
+  const list = (title, columns, rows, otherwise, kind = "") =>
+    html("div", {}, html("h4", { class: kind }, title), rows.length ? table(title, columns, rows) : note(otherwise));
   return html("div", { class: "keys" },
     list("Oldest waiting keys", [
       ["Key", "", key],
@@ -180,7 +180,7 @@ function keys(it) {
       ["Held by", "", (row) => name(row.holder)],
       ["Goes to", "", (row) => name(row.owner)],
       ["Oldest", "number", (row) => age(row.age)],
-    ], it.draining, "No key is draining."));
+    ], it.draining, "No key is draining.", it.draining.length ? "marked" : ""));
 }
 
 export function subscription(it) {
