@@ -127,7 +127,7 @@ class Cursor:
         cursor = cls(end)
         try:
             cursor._open = BitMap64.deserialize(data[_HEADER.size :])
-        except ValueError as error:
+        except (ValueError, IndexError) as error:  # The second, when there are no bytes at all.
             raise ValueError("the cursor's open positions are damaged") from error
         if cursor._open and cursor._open.max() >= end:
             raise ValueError("the cursor has an open position past its end")
