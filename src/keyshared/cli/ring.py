@@ -1,7 +1,6 @@
 """`keyshared ring`: its flags and their checks."""
 
 import sys
-from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +8,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from keyshared.cli.status import CommandError
-from keyshared.cli.terminal import quote_key
+from keyshared.cli.terminal import check_utf8, print_lines
 
 JOINS_LIMIT = 10_000
 _CHANGES = "keyshared.changes"
@@ -63,30 +62,11 @@ def ring(
         raise CommandError("standard output is closed")
     for role, texts in {"NAME": names, "--add": add, "--remove": remove, "--key": keys}.items():
         for text in texts or ():
-            _check_utf8(role, text)
+            check_utf8(role, text)
 
     from keyshared.cli.ring_json import as_json
     from keyshared.cli.ring_survey import survey_ring
     from keyshared.cli.ring_text import as_lines
 
     survey = survey_ring(names, context.meta[_CHANGES], keys)
-    _print([as_json(survey)] if wants_json else as_lines(survey, sys.stdout.encoding))
-
-
-def _print(lines: Iterable[str]) -> None:
-    # Not through sys.stdout, which would keep what it could not write and fail again at exit.
-    try:
-        with open(sys.stdout.fileno(), "w", encoding=sys.stdout.encoding, closefd=False) as output:
-            output.writelines(line + "\n" for line in lines)
-    except BrokenPipeError:
-        pass  # The reader has seen enough, as with `| head`.
-    except OSError as error:
-        raise CommandError(f"cannot write to standard output: {error.strerror}") from None
-
-
-def _check_utf8(role: str, text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        shown = quote_key(text.encode(errors="surrogateescape"))
-        raise CommandError(f"{role} must be UTF-8 text, not {shown}") from None
+    print_lines([as_json(survey)] if wants_json else as_lines(survey, sys.stdout.encoding))

@@ -1,13 +1,15 @@
-"""Standard error: lines in which users' text stays text, above an optional status."""
+"""Lines in which users' text stays text; on standard error, above an optional status."""
 
 import contextlib
 import io
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from typing_extensions import Buffer
+
+from keyshared.cli.status import CommandError
 
 _STDERR = 2
 _ERASE_BELOW = b"\r\x1b[J"
@@ -48,6 +50,25 @@ def write_line(text: str) -> None:
 
 def say(text: str) -> None:
     write_line(f"keyshared: {text}")
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    # Not through sys.stdout, which would keep what it could not write and fail again at exit.
+    try:
+        with open(sys.stdout.fileno(), "w", encoding=sys.stdout.encoding, closefd=False) as output:
+            output.writelines(line + "\n" for line in lines)
+    except BrokenPipeError:
+        pass  # The reader has seen enough, as with `| head`.
+    except OSError as error:
+        raise CommandError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def check_utf8(role: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        shown = quote_key(text.encode(errors="surrogateescape"))
+        raise CommandError(f"{role} must be UTF-8 text, not {shown}") from None
 
 
 class Screen(io.RawIOBase):

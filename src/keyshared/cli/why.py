@@ -9,9 +9,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from keyshared.cli.ring import _check_utf8, _print
 from keyshared.cli.status import CommandError
-from keyshared.cli.terminal import printable
+from keyshared.cli.terminal import check_utf8, print_lines, printable
 
 
 def why(
@@ -37,7 +36,7 @@ def why(
 ) -> None:
     """Say why a key is not moving on a Key_Shared subscription, and what to do."""
     for flag, name in {"--topic": topic, "--subscription": subscription}.items():
-        _check_utf8(flag, name)
+        check_utf8(flag, name)
         if not name:
             raise CommandError(f"{flag} needs a name")
     try:
@@ -56,10 +55,12 @@ def why(
 
     answer = ask(Broker(url, read_token(token_file), ca_file), topic, subscription, raw_key)
     if wants_json:
-        _print([json.dumps(msgspec.to_builtins(answer), indent=2)])
+        print_lines([json.dumps(msgspec.to_builtins(answer), indent=2)])
         return
     width = max((len(label) for label, _ in answer.facts), default=0)
     rows = [f"  {label:{width}}  {text}" for label, text in answer.facts]
     lines = [answer.summary, "", *rows, "", f"What to do: {answer.advice}"]
     encoding = sys.stdout.encoding
-    _print(printable(line).encode(encoding, "backslashreplace").decode(encoding) for line in lines)
+    print_lines(
+        printable(line).encode(encoding, "backslashreplace").decode(encoding) for line in lines
+    )
