@@ -2,9 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 MICROMAMBA ?= micromamba
+# The newest for which Pulsar's client has a build.
+NEWEST_PYTHON := 3.14
 
 BIN := $(VENV)/bin
 FREE_THREADED := .venv-free-threaded
+NEWEST := .venv-newest
 SANITIZED := .venv-sanitizers
 # Installs into the environment that holds the target.
 INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --root-user-action ignore
@@ -13,10 +16,12 @@ SOURCES := $(shell find src/keyshared -type f ! -name '*.so' ! -name '*.pyc')
 C_SOURCES := $(wildcard src/keyshared/*/*.[ch])
 EXTENSIONS := src/keyshared/*/*.so
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
-PRINT_DEPENDENCIES := import tomllib; \
-	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])
+PRINT_DEPENDENCIES := import sys, tomllib; \
+	project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	extras = [project["optional-dependencies"][name] for name in sys.argv[1:]]; \
+	print(*sum(extras, project["dependencies"]), sep="\n")
 
-.PHONY: run test test-peers test-free-threaded test-sanitizers lint bench clean
+.PHONY: run test test-peers test-newest test-free-threaded test-sanitizers lint soak fuzz bench clean
 .NOTPARALLEL:
 
 run: $(VENV)/.package $(VENV)/.flights
@@ -28,6 +33,11 @@ test: lint $(VENV)/.flights
 # The tests on a real Kafka and a real Pulsar, which `test` skips outside CI. Needs Java and Maven.
 test-peers: $(VENV)/.package $(VENV)/.group-test $(VENV)/.group-clients
 	KEYSHARED_PEERS=1 $(BIN)/pytest -m peers
+
+# The installed package on the newest Python, from micromamba. What runs mostly outside it is left out.
+test-newest: $(NEWEST)/.copy
+	$(NEWEST)/bin/pytest --numprocesses auto --dist loadfile -m 'not peers' \
+		$(addprefix --ignore=tests/,examples soak test_install.py broker/test_java_client.py broker/test_go_client.py)
 
 # Needs micromamba. PYTHON_GIL=0 would hide an extension that asks for the GIL.
 test-free-threaded: $(FREE_THREADED)/.copy
@@ -47,6 +57,14 @@ lint: $(VENV)/.package $(VENV)/.group-test $(VENV)/.group-clients
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# About two hours. For less: $(BIN)/python -m tests.soak --help
+soak: $(VENV)/.package $(VENV)/.group-test $(VENV)/.group-clients
+	$(BIN)/python -m tests.soak
+
+# Two minutes for each parser. Needs Linux on x86-64.
+fuzz: $(VENV)/.package $(VENV)/.group-test $(VENV)/.group-fuzz
+	$(BIN)/python -m tests.fuzz
+
 # The two-thread figure needs `make test-free-threaded` first. A missed target fails the whole,
 # but only after every script has shown its figures.
 bench: $(VENV)/.package $(VENV)/.group-bench $(VENV)/.group-clients $(VENV)/.flights
@@ -55,7 +73,7 @@ bench: $(VENV)/.package $(VENV)/.group-bench $(VENV)/.group-clients $(VENV)/.fli
 	done; exit $$status
 
 clean:
-	rm -rf $(VENV) $(FREE_THREADED) $(SANITIZED) build dist src/*.egg-info $(EXTENSIONS)
+	rm -rf $(VENV) $(NEWEST) $(FREE_THREADED) $(SANITIZED) build dist src/*.egg-info $(EXTENSIONS)
 
 # Dependency groups need pip 25.1.
 $(VENV)/.pip $(SANITIZED)/.pip:
@@ -63,11 +81,13 @@ $(VENV)/.pip $(SANITIZED)/.pip:
 	$(INSTALL) 'pip>=25.1'
 	@touch $@
 
-$(FREE_THREADED)/.pip:
+$(FREE_THREADED)/.pip: INTERPRETER := python-freethreading
+$(NEWEST)/.pip: INTERPRETER := 'python=$(NEWEST_PYTHON).*=*_cp$(subst .,,$(NEWEST_PYTHON))'
+$(FREE_THREADED)/.pip $(NEWEST)/.pip:
 	@command -v $(MICROMAMBA) >/dev/null || \
-		{ echo "free-threaded Python comes through micromamba: install it, or set MICROMAMBA" >&2; exit 1; }
+		{ echo "this Python comes through micromamba: install it, or set MICROMAMBA" >&2; exit 1; }
 	$(MICROMAMBA) create --quiet --yes --prefix "$(CURDIR)/$(@D)" \
-		--override-channels --channel conda-forge python-freethreading 'pip>=25.1'
+		--override-channels --channel conda-forge $(INTERPRETER) 'pip>=25.1'
 	@touch $@
 
 # The old extension goes first, so that a failed build cannot leave it in use.
@@ -79,7 +99,7 @@ $(VENV)/.package: $(VENV)/.pip pyproject.toml setup.py $(C_SOURCES)
 # These builds start from a copy, so they share no object file or extension with the one above.
 # CPPFLAGS adds to Python's own flags, where CFLAGS would replace them.
 $(SANITIZED)/.copy: BUILD_WITH := CC=gcc CFLAGS='-O1 -g $(SANITIZE)' LDFLAGS='$(SANITIZE)'
-$(FREE_THREADED)/.copy $(SANITIZED)/.copy: %/.copy: %/.tools $(PROJECT) $(SOURCES)
+$(NEWEST)/.copy $(FREE_THREADED)/.copy $(SANITIZED)/.copy: %/.copy: %/.tools $(PROJECT) $(SOURCES)
 	rm -rf $(@D)/project && mkdir $(@D)/project
 	@tar -cf - $(PROJECT) $(SOURCES) | tar -xf - -C $(@D)/project
 	KEYSHARED_REQUIRE_C=1 CPPFLAGS='-Wall -Wextra -Werror' $(BUILD_WITH) \
@@ -87,8 +107,11 @@ $(FREE_THREADED)/.copy $(SANITIZED)/.copy: %/.copy: %/.tools $(PROJECT) $(SOURCE
 	@touch $@
 
 # The dependencies come first, so that none of them is compiled with the flags above.
-$(FREE_THREADED)/.tools $(SANITIZED)/.tools: %/.tools: %/.pip pyproject.toml
-	$(INSTALL) --group test $$($(@D)/bin/python -c '$(PRINT_DEPENDENCIES)')
+$(NEWEST)/.tools: EXTRAS := broker kafka pulsar
+$(NEWEST)/.tools: GROUPS := --group clients
+$(NEWEST)/.tools $(FREE_THREADED)/.tools $(SANITIZED)/.tools: %/.tools: %/.pip pyproject.toml
+	$(@D)/bin/python -c '$(PRINT_DEPENDENCIES)' $(EXTRAS) > $(@D)/requirements.txt
+	$(INSTALL) --group test $(GROUPS) --requirement $(@D)/requirements.txt
 	@touch $@
 
 $(VENV)/.group-%: $(VENV)/.pip pyproject.toml

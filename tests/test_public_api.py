@@ -1,0 +1,66 @@
+"""Pins what users may rely on. A line of public_api.txt may be added, and never changed or removed.
+
+After an addition, bring the file up to date: python -m tests.test_public_api
+"""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import typer
+
+import keyshared
+import keyshared.sources
+import keyshared.testing
+from keyshared.broker.http.app import ROUTES
+from keyshared.cli import app
+from keyshared.pool.source import Source
+
+PINNED = Path(__file__).with_name("public_api.txt")
+
+
+def public_api():
+    for module in keyshared, keyshared.sources, keyshared.testing:
+        for name in module.__all__:
+            yield from _class(f"{module.__name__}.{name}", getattr(module, name))
+    for name, command in typer.main.get_command(app).commands.items():
+        for option in command.params:
+            yield f"keyshared {name} {'/'.join(option.opts)} = {option.default!r}"
+    yield from (f"{route.method} {route.path}" for route in ROUTES)
+
+
+def _class(name, cls):
+    bases = [base for base in cls.__mro__[1:-1] if not base.__module__.startswith("keyshared")]
+    is_error = issubclass(cls, BaseException)
+    yield f"{name}({bases[0].__name__})" if is_error else name
+    if not is_error or "__init__" in vars(cls):
+        yield from _parameters(name, cls)
+    inherited = {
+        member for base in (*bases, Source) if issubclass(cls, base) for member in dir(base)
+    }
+    fields = [it.name for it in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    for member in sorted({*dir(cls), *fields} - inherited):
+        if not member.startswith("_"):
+            yield f"{name}.{member}"
+            if inspect.isfunction(function := getattr(cls, member, None)):
+                yield from _parameters(f"{name}.{member}", function)
+
+
+def _parameters(name, function):
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # Written in C.
+        return
+    for place, it in enumerate(it for it in parameters if it.name != "self"):
+        how = "keyword" if it.kind in (it.KEYWORD_ONLY, it.VAR_KEYWORD) else f"argument {place}"
+        yield f"{name}: {how} {it.name}" + ("" if it.default is it.empty else f" = {it.default!r}")
+
+
+def test_the_public_api_is_what_was_pinned():
+    pinned, found = set(PINNED.read_text().splitlines()), set(public_api())
+    assert not pinned - found, "a program written against these would break"
+    assert not found - pinned, "is this public on purpose?"
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in dict.fromkeys(public_api())))
