@@ -5,12 +5,16 @@ Everything that is sent, received and acked through these wrappers goes into the
 
 import contextlib
 import itertools
+import json
 import socket
 import socketserver
 import threading
 import time
+import urllib.request
+import uuid
 
 import pulsar
+import pytest
 from pulsar import ConsumerType, InitialPosition
 
 from keyshared import HashRing
@@ -20,6 +24,11 @@ from tests.broker.server import PATIENCE, wait_until
 # Batches that close only on `flush`, or when they are full.
 BATCHING = {"batching_enabled": True, "batching_max_publish_delay_ms": 3_600_000}
 
+WAIT = PATIENCE * 1000
+
+# For a test of where we differ from Pulsar, or one that needs our process or its log.
+ours_only = pytest.mark.parametrize("either_broker", ["keyshared"], indirect=True)
+
 _serials = itertools.count()
 
 
@@ -27,8 +36,32 @@ def connect(url):
     return pulsar.Client(url, logger=pulsar.ConsoleLogger(pulsar.LoggerLevel.Error))
 
 
+def admin(broker, method, path, body=None):
+    """Calls /admin/v2/PATH, and returns the JSON of the answer if it has any."""
+    request = urllib.request.Request(
+        f"{broker.http_url}/admin/v2/{path}",
+        data=None if body is None else json.dumps(body).encode(),
+        headers={"Content-Type": "application/json"},
+        method=method,
+    )
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with without_proxy.open(request, timeout=PATIENCE) as answer:
+        return json.loads(answer.read() or "null")
+
+
 def position(message_id):
     return message_id.ledger_id(), message_id.entry_id(), message_id.batch_index()
+
+
+def read_all(reader):
+    messages = []
+    while reader.has_message_available():
+        messages.append(reader.read_next(WAIT))
+    return messages
+
+
+def numbers_in(messages):
+    return [int(message.data()) for message in messages]
 
 
 def ring_of(*names):
@@ -53,7 +86,7 @@ class Topic:
 
     def __init__(self, broker):
         self.broker = broker
-        self.name = f"topic-{next(_serials)}"
+        self.name = f"topic-{uuid.uuid4().hex[:12]}"
         self.history = History()
         self.receipts = {}  # number: position, in the order that the receipts came
         self._client = None
@@ -76,6 +109,29 @@ class Topic:
             with contextlib.suppress(pulsar.PulsarException):  # the broker may be gone
                 self._client.close()
         self._client = self._producer = None
+
+    def admin(self, method, path="", body=None):
+        """Calls a route of this topic."""
+        name = self.name if "/" in self.name else f"public/default/{self.name}"
+        return admin(self.broker, method, f"persistent/{name}/{path}".rstrip("/"), body)
+
+    def move_to_new_namespace(self):
+        """Before first use. Returns the route of the namespace."""
+        namespace = f"public/{self.name}"
+        self.name = f"{namespace}/{self.name}"
+        admin(self.broker, "PUT", f"namespaces/{namespace}")
+        return f"namespaces/{namespace}"
+
+    def backlog(self, subscription="work"):
+        return self.admin("GET", "stats")["subscriptions"][subscription]["msgBacklog"]
+
+    def compact(self):
+        self.admin("PUT", "compaction")
+        wait_until(lambda: self.admin("GET", "compaction")["status"] != "RUNNING")
+        assert self.admin("GET", "compaction")["status"] == "SUCCESS"
+
+    def reader(self, start=pulsar.MessageId.earliest, **options):
+        return self.client.create_reader(self.name, start, **options)
 
     def producer(self, **options):
         return self.client.create_producer(self.name, block_if_queue_full=True, **options)

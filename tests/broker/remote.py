@@ -32,6 +32,11 @@ class Message(NamedTuple):
     key: str
     value: str
 
+    @classmethod
+    def parse(cls, reply):
+        *numbers, key, value = reply.split(" ")
+        return cls(*map(int, numbers), key, value)
+
 
 def require(*tools):
     for tool in tools:
@@ -83,15 +88,19 @@ class Client:
         return result
 
     def producer(self, topic, **options):
-        """Options: name, codec, strings, chunks, unbatched, by_key, and batch.
+        """Options: name, codec, strings, avro, chunks, unbatched, by_key, access, and batch.
 
         With `batch`, a batch goes out only at that size or on `flush`.
         """
         return Producer(self, self.call("producer", topic=topic, **options), options)
 
     def consumer(self, topic, type="Key_Shared", **options):
-        """Options: name, queue, strings, receipts, and dead_letters with deliveries."""
+        """Options: name, queue, strings, avro, pattern, receipts, dead_letters, deliveries."""
         return Consumer(self, self.call("consumer", topic=topic, type=type, **options))
+
+    def reader(self, topic, **options):
+        """Options: compacted, and a message to start `after`. It starts at the earliest."""
+        return Reader(self, self.call("reader", topic=topic, **options))
 
 
 class Producer:
@@ -110,6 +119,9 @@ class Producer:
     def flush(self):
         self._client.call("flush", producer=self._number)
 
+    def close(self):
+        self._client.call("close_producer", producer=self._number)
+
     def publish(self, pairs):
         self.send(pairs)
         self.flush()
@@ -124,10 +136,8 @@ class Consumer:
         return self._client.call(verb, consumer=self.number, **arguments)
 
     def poll(self, seconds=0.001):
-        if reply := self.call("receive", milliseconds=round(seconds * 1000)):
-            *numbers, key, value = reply.split(" ")
-            return Message(*map(int, numbers), key, value)
-        return None
+        reply = self.call("receive", milliseconds=round(seconds * 1000))
+        return Message.parse(reply) if reply else None
 
     def receive(self):
         message = self.poll(PATIENCE)
@@ -148,3 +158,13 @@ class Consumer:
 
     def close(self):
         self.call("close")
+
+
+class Reader:
+    def __init__(self, client, number):
+        self._client = client
+        self._number = number
+
+    def read_all(self):
+        replies = iter(lambda: self._client.call("read", reader=self._number), "")
+        return [Message.parse(reply) for reply in replies]

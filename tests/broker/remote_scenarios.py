@@ -1,11 +1,13 @@
 """What the Java and the Go client must both be able to do. Each has a `client` fixture."""
 
+import json
 import random
 import time
 import uuid
 
 import pytest
 
+from tests.broker.clients import admin, ours_only
 from tests.broker.history import History
 from tests.broker.remote import ClientError
 from tests.broker.server import wait_until
@@ -23,11 +25,21 @@ def entries(messages):
     return len({message.entry for message in messages})
 
 
+def record(**types):
+    fields = [{"name": name, "type": type} for name, type in types.items()]
+    return json.dumps({"type": "record", "name": "Order", "fields": fields}).replace(" ", "")
+
+
+def route(topic):
+    return f"persistent/public/default/{topic}"
+
+
 class Scenarios:
     @pytest.fixture
     def topic(self):
         return f"topic-{uuid.uuid4().hex}"
 
+    @ours_only  # Pulsar does not pass it every time.
     @pytest.mark.parametrize("batching", ["unbatched", "by_key"])
     def test_keys_stay_in_order_while_consumers_come_and_go(self, client, topic, batching):
         chance, history = random.Random(1), History()
@@ -75,6 +87,7 @@ class Scenarios:
         assert values(messages) == list(range(200))
         assert entries(messages) == 20
 
+    @ours_only
     def test_only_batches_that_mix_keys_bring_a_warning(self, client, topic, shared_broker):
         consumer = client.consumer(topic)
         client.producer(topic, name="sorter", batch=50, by_key=True).publish(numbered(20, keys=4))
@@ -85,6 +98,7 @@ class Scenarios:
         assert "sorter" not in shared_broker.log
 
     @pytest.mark.parametrize("codec", ["LZ4", "ZLIB", "ZSTD", "SNAPPY"])
+    @ours_only
     def test_codec(self, client, topic, shared_broker, codec):
         """The warning shows that the broker could read this client's compressed batch."""
         pairs = [(f"key-{n}", f"{n}{'abc' * 500}") for n in range(10)]
@@ -162,22 +176,83 @@ class Scenarios:
         message = consumer.receive()
         assert (message.key, message.value) == ("clé", "grüße-世界")
 
-    def test_what_is_not_supported_fails_at_once(self, client, topic):
-        """The clients retry most errors until their timeout of 30 s."""
-        consumer = client.consumer(topic, "Exclusive")
-        began = time.monotonic()
-        for attempt in (
-            lambda: consumer.call("seek"),
-            lambda: client.producer(f"non-persistent://public/default/{topic}"),
-            lambda: client.consumer(f"non-persistent://public/default/{topic}"),
-        ):
-            with pytest.raises(ClientError, match="NotAllowed"):
-                attempt()
-        assert time.monotonic() - began < 20
-        consumer.close()  # After any failed seek, Go's consumer drops all until it reconnects.
-        client.producer(topic).publish(numbered(1))
+    def test_an_avro_schema_may_not_change_a_fields_type(self, client, topic):
+        client.producer(topic, avro=record(item="string"))
+        client.consumer(topic, avro=record(item="string"))
+        for attempt in client.producer, client.consumer:
+            with pytest.raises(ClientError, match="IncompatibleSchema"):
+                attempt(topic, avro=record(item="int"))
+
+    @pytest.mark.parametrize("options", [{"unbatched": True}, {"batch": 4}], ids=str)
+    def test_a_reader_starts_at_the_earliest_or_after_a_message(self, client, topic, options):
+        reader = client.reader(topic)
+        assert reader.read_all() == []
+        client.producer(topic, **options).publish(numbered(10))
+        messages = reader.read_all()
+        assert values(messages) == list(range(10))
+        assert values(client.reader(topic, after=messages[5].number).read_all()) == [6, 7, 8, 9]
+
+    def test_seek(self, client, topic):
+        consumer = client.consumer(topic, receipts=True)
+        client.producer(topic, unbatched=True).publish(numbered(6))
+        messages = consumer.take(6)
+        for message in messages:
+            consumer.ack(message)
+        consumer.call("seek")
+        assert values(consumer.take(6)) == list(range(6))
+        consumer.call("seek", message=messages[3].number)
+        first = values(consumer.take(1))[0]
+        assert first in (3, 4)  # The clients differ on whether the message itself comes.
+        assert values(consumer.take(5 - first)) == list(range(first + 1, 6))
+
+    def test_partitions_and_patterns(self, client, topic, either_broker):
+        admin(either_broker, "PUT", f"{route(topic)}/partitions", 3)
+        client.producer(topic, unbatched=True).publish(numbered(60, keys=20))
+        client.producer(f"{topic}-more").publish(numbered(1, start=60))
+        pattern = f"persistent://public/default/{topic}.*"
+        messages = client.consumer(pattern, pattern=True).take(61)
+        assert sorted(values(messages)) == list(range(61))
+        assert values(each for each in messages if each.key == "key-7") == [7, 27, 47]
+
+    def test_compacted_reads_and_table_views(self, client, topic, either_broker):
+        self.check_compaction(client, topic, either_broker, unbatched=True)
+
+    @ours_only  # From Pulsar, Go's client gets an empty message for each that was superseded.
+    def test_compacted_batches(self, client, topic, either_broker):
+        self.check_compaction(client, topic, either_broker, batch=4)
+
+    def check_compaction(self, client, topic, either_broker, **options):
+        pairs = [("a", 0), ("b", 1), ("a", 2), ("c", 3), ("c", 4), ("c", 5)]
+        client.producer(topic, strings=True, **options).publish(pairs)
+        admin(either_broker, "PUT", f"{route(topic)}/compaction")
+        status = f"{route(topic)}/compaction"
+        wait_until(lambda: admin(either_broker, "GET", status)["status"] == "SUCCESS")
+        table = client.call("table", topic=f"persistent://public/default/{topic}")
+        assert sorted(table.split()) == ["a=2", "b=1", "c=5"]
+        assert values(client.reader(topic, compacted=True).read_all()) == [1, 2, 5]
+
+    def test_an_exclusive_producer_is_alone(self, client, topic):
+        first = client.producer(topic, access="Exclusive")
+        with pytest.raises(ClientError, match="ProducerFenced"):
+            client.producer(topic, access="Exclusive")
+        first.close()
+        client.producer(topic, access="Exclusive").publish(numbered(1))
         assert values(client.consumer(topic).take(1)) == [0]
 
+    def test_a_non_persistent_topic(self, client, topic):
+        name = f"non-persistent://public/default/{topic}"
+        consumer, producer = client.consumer(name), client.producer(name)
+        wait_until(lambda: producer.publish(numbered(1)) or consumer.poll(0.1))
+
+    @ours_only
+    def test_transactions_are_refused_at_once(self, client):
+        """The clients retry most errors until their timeout of 30 s."""
+        began = time.monotonic()
+        with pytest.raises(ClientError, match="NotAllowed"):
+            client.call("transactions")
+        assert time.monotonic() - began < 20
+
+    @ours_only
     def test_receipts_of_sends_and_acks_hold_after_a_kill(self, client, topic, shared_broker):
         producer = client.producer(topic, unbatched=True)
         consumer = client.consumer(topic, receipts=True)

@@ -19,13 +19,13 @@ def build_commands(output):
 
 
 @pytest.fixture(scope="module")
-def client(shared_broker):
+def client(either_broker):
     require("go")
     probe = subprocess.run(["go", "list", "-m"], cwd=SOURCES, capture_output=True, text=True)
     if probe.returncode:
         give_up(f"this Go is too old for the client: {probe.stderr}")
     output = built(SOURCES, build_commands)
-    with running_client([output / "remote"], shared_broker.url) as client:
+    with running_client([output / "remote"], either_broker.url) as client:
         yield client
 
 

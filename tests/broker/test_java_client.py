@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.broker.clients import Valve
+from tests.broker.clients import Valve, admin
 from tests.broker.remote import built, require, running_client
 from tests.broker.remote_scenarios import Scenarios, numbered, values
 from tests.broker.server import wait_until
@@ -31,12 +31,19 @@ def command():
 
 
 @pytest.fixture(scope="module")
-def client(command, shared_broker):
-    with running_client(command, shared_broker.url) as client:
+def client(command, either_broker):
+    with running_client(command, either_broker.url) as client:
         yield client
 
 
 class TestJava(Scenarios):
+    def test_a_consumer_hears_that_a_terminated_topic_has_ended(self, client, topic, either_broker):
+        consumer = client.consumer(topic)
+        client.producer(topic).publish(numbered(1))
+        admin(either_broker, "POST", f"persistent/public/default/{topic}/terminate")
+        consumer.ack(consumer.receive())
+        wait_until(lambda: consumer.call("at_the_end") == "true")
+
     @pytest.mark.parametrize("type", ["Failover", "Exclusive"])
     def test_what_was_on_its_way_before_a_redelivery_is_dropped(
         self, command, shared_broker, topic, type

@@ -8,7 +8,16 @@ import pytest
 from pulsar import BatchingType, ConsumerKeySharedPolicy, KeySharedMode
 
 from keyshared import HashRing, StickyRanges
-from tests.broker.clients import BATCHING, Topic, Valve, connect, key_of, key_where, ring_of
+from tests.broker.clients import (
+    BATCHING,
+    Topic,
+    Valve,
+    connect,
+    key_of,
+    key_where,
+    ours_only,
+    ring_of,
+)
 from tests.broker.server import running_broker, wait_until
 
 KEYS = [f"key-{n}" for n in range(100)]
@@ -20,12 +29,6 @@ OUT_OF_ORDER = {"key_shared_policy": ConsumerKeySharedPolicy(allow_out_of_order_
 def sticky(*ranges):
     policy = ConsumerKeySharedPolicy(KeySharedMode.Sticky, sticky_ranges=list(ranges))
     return {"key_shared_policy": policy}
-
-
-@pytest.fixture
-def topic(shared_broker):
-    with Topic(shared_broker) as topic:
-        yield topic
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +104,7 @@ def test_keyless_messages_are_spread(topic):
     [{"batching_type": BatchingType.KeyBased}, {"batching_max_allowed_size_in_bytes": 1}],
     ids=["by key", "of one"],
 )
+@ours_only
 def test_batches_of_one_key_are_routed_by_it_without_a_warning(topic, options):
     ring = HashRing()
     for name in "ab":
@@ -112,6 +116,7 @@ def test_batches_of_one_key_are_routed_by_it_without_a_warning(topic, options):
 
 
 @pytest.mark.parametrize("codec", ["NONE", "LZ4", "ZLib", "ZSTD", "SNAPPY"])
+@ours_only
 def test_batches_of_mixed_keys_get_one_warning_that_names_the_producer(topic, codec):
     name = f"mixer-{codec}"
     compression = getattr(pulsar.CompressionType, codec)
@@ -225,6 +230,7 @@ def test_a_partly_acked_batch_keeps_its_key_until_the_last_index(topic):
     assert b.take() == waiting
 
 
+@ours_only
 def test_rolling_restarts_keep_keys_exclusive_and_in_order(topic):
     topic.publish(KEYS * 100)
     consumers = {name: topic.subscribe(name, receiver_queue_size=20) for name in "abc"}
@@ -242,6 +248,7 @@ def test_rolling_restarts_keep_keys_exclusive_and_in_order(topic):
     topic.finish(*consumers.values())
 
 
+@ours_only
 def test_a_join_between_chunks_does_not_split_the_message(topic):
     size = 11 * 2**20
     a = topic.subscribe("a")
@@ -264,6 +271,7 @@ def test_a_join_between_chunks_does_not_split_the_message(topic):
     topic.finish(a, b)
 
 
+@ours_only
 def test_two_keys_on_one_slot_do_not_block_each_other(topic):
     ring = HashRing()
     twin = key_where(lambda key: key != OF_B and ring.slot(key) == ring.slot(OF_B))
@@ -333,6 +341,7 @@ def test_out_of_order_mode_moves_a_key_without_waiting(topic):
     assert [fault.kind for fault in topic.history.faults()] == ["exclusivity"]
 
 
+@ours_only
 def test_out_of_order_mode_keeps_placement_and_leaves_nothing_at_the_end_of_the_topic(topic):
     ring = HashRing()
     for name in "ab":
@@ -343,6 +352,7 @@ def test_out_of_order_mode_keeps_placement_and_leaves_nothing_at_the_end_of_the_
 # Stuck keys and consumers
 
 
+@ours_only
 def test_a_stuck_consumer_with_a_long_backlog_stops_only_its_own_keys(topic):
     stuck, healthy = topic.subscribe("a"), topic.subscribe("b")
     # Small batches make 25,000 entries, which is past where Pulsar stops every key.
@@ -355,6 +365,7 @@ def test_a_stuck_consumer_with_a_long_backlog_stops_only_its_own_keys(topic):
     assert stuck.seen == backlog
 
 
+@ours_only
 def test_a_fast_consumer_is_not_paced_by_one_a_thousand_times_slower(topic):
     slow, fast = topic.subscribe("a", receiver_queue_size=10), topic.subscribe("b")
     keys = [f"key-{n}" for n in random.Random(0).choices(range(10**6), k=6000)]

@@ -1,27 +1,26 @@
 """What the official Python client's producers can count on."""
 
 import random
-import re
 import time
 from datetime import timedelta
 
 import pulsar
 import pytest
-from pulsar import CompressionType, ConsumerType, ProducerAccessMode
+from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    PublicFormat,
+)
+from pulsar import CompressionType, ConsumerType
 from pulsar.schema import Integer, JsonSchema, Record, String, StringSchema
 
-from tests.broker.clients import BATCHING, Topic, position
-from tests.broker.server import PATIENCE, running_broker
+from tests.broker.clients import BATCHING, WAIT, Topic, ours_only, position
+from tests.broker.server import running_broker
 
-WAIT = PATIENCE * 1000
 CODECS = ["NONE", "LZ4", "ZLib", "ZSTD", "SNAPPY"]
 KINDS = ["Exclusive", "Failover", "Shared", "KeyShared"]
-
-
-@pytest.fixture
-def topic(shared_broker):
-    with Topic(shared_broker) as topic:
-        yield topic
 
 
 @pytest.fixture
@@ -69,7 +68,9 @@ def test_a_message_arrives_as_it_was_sent(topic, payload):
     assert message.topic_name() == f"persistent://public/default/{topic.name}"
 
 
+@ours_only
 def test_short_and_full_names_mean_one_topic(topic):
+    # Pulsar would want the other tenant and namespace to be made first.
     for prefix in ["other/space/", "", "public/default/", "persistent://public/default/"]:
         topic.client.create_producer(prefix + topic.name).send(b"%d" % len(prefix))
     assert topic.subscribe(kind=ConsumerType.Exclusive).take(3) == [0, 15, 28]
@@ -122,6 +123,7 @@ def test_a_chunked_message_arrives_whole_and_is_acked_whole(topic, kind):
     assert topic.subscribe(kind=kind).take() == marker
 
 
+@ours_only
 def test_a_nacked_chunked_message_comes_back_whole(topic):
     consumer = topic.subscribe()
     [large] = topic.publish(["k"], topic.producer(chunking_enabled=True), size=6 * 2**20)
@@ -130,6 +132,7 @@ def test_a_nacked_chunked_message_comes_back_whole(topic):
     assert len(consumer.held[large].data()) == 6 * 2**20
 
 
+@ours_only  # Pulsar may be up to a second early.
 @pytest.mark.parametrize("kind", ["Shared", "KeyShared"])
 def test_delayed_messages_arrive_when_due_and_hold_nothing_back(topic, kind):
     consumer = topic.subscribe(kind=getattr(ConsumerType, kind))
@@ -225,39 +228,22 @@ def test_typed_producers_and_consumers_work(topic, schema, value):
 def test_the_last_message_id_is_that_of_the_newest_message(topic):
     consumer = topic.subscribe()
     assert consumer.raw.get_last_message_id().entry_id() == -1
-    for keys, options in ((["k"], {}), (["k"] * 3, BATCHING)):
+    for keys, options in ((["k"], {}), (["k"] * 3, BATCHING), (["k"], BATCHING)):
         numbers = topic.publish(keys, topic.producer(**options))
         assert position(consumer.raw.get_last_message_id()) == topic.receipts[numbers[-1]]
     topic.finish(consumer)
 
 
-UNSUPPORTED = {
-    "reader": lambda topic: topic.client.create_reader(topic.name, pulsar.MessageId.earliest),
-    "seek to an id": lambda topic: topic.subscribe().raw.seek(pulsar.MessageId.earliest),
-    "seek to a time": lambda topic: topic.subscribe().raw.seek(0),
-    "pattern": lambda topic: topic.client.subscribe(
-        re.compile("persistent://public/default/topic-.*"), "work"
-    ),
-    "non-persistent producer": lambda topic: topic.client.create_producer(
-        "non-persistent://public/default/news"
-    ),
-    "non-persistent consumer": lambda topic: topic.client.subscribe(
-        "non-persistent://public/default/news", "work"
-    ),
-    "exclusive producer": lambda topic: topic.producer(access_mode=ProducerAccessMode.Exclusive),
-    "waiting producer": lambda topic: topic.producer(
-        access_mode=ProducerAccessMode.WaitForExclusive
-    ),
-    "fencing producer": lambda topic: topic.producer(
-        access_mode=ProducerAccessMode.ExclusiveWithFencing
-    ),
-}
+@pytest.mark.parametrize("options", [{}, BATCHING], ids=["single", "batched"])
+def test_encrypted_messages_pass_through(topic, tmp_path, options):
+    key, pem = rsa.generate_private_key(65537, 2048), Encoding.PEM
+    public, private = tmp_path / "public.pem", tmp_path / "private.pem"
+    public.write_bytes(key.public_key().public_bytes(pem, PublicFormat.SubjectPublicKeyInfo))
+    private.write_bytes(key.private_bytes(pem, PrivateFormat.TraditionalOpenSSL, NoEncryption()))
+    keys = {"crypto_key_reader": pulsar.CryptoKeyReader(str(public), str(private))}
+    numbers = topic.publish("kkk", topic.producer(encryption_key="ours", **keys, **options))
+    assert topic.subscribe(**keys).take(3) == numbers
 
-
-@pytest.mark.parametrize("feature", UNSUPPORTED)
-def test_what_is_unsupported_is_refused_and_not_left_to_time_out(topic, feature):
-    # The client reports any refusal to list topics as a failed lookup.
-    with pytest.raises(pulsar.LookupError if feature == "pattern" else pulsar.NotAllowedError):
-        UNSUPPORTED[feature](topic)
-    numbers = topic.publish(["k"])
-    assert topic.subscribe(subscription="after").take() == numbers
+    action = pulsar.ConsumerCryptoFailureAction.CONSUME
+    sealed = topic.reader(crypto_failure_action=action).read_next(WAIT)
+    assert [each.key for each in sealed.encryption_context().keys()] == ["ours"]  # noqa: SIM118

@@ -9,12 +9,18 @@ from pathlib import Path
 import pytest
 
 from keyshared.broker.database import VERSION
-from keyshared.broker.protocol import Error, SubType, Type
-from tests.broker.raw import Client, batch_of
+from keyshared.broker.protocol import AccessMode, Error, SubType, Type
+from tests.broker.clients import admin
+from tests.broker.raw import Client, batch_of, field, sized
 from tests.broker.server import PATIENCE, running_broker, wait_until
 
 MIB = 2**20
 SAMPLES = Path(__file__).parent / "samples"
+SAMPLE_POLICIES = {
+    "retention": {"retentionTimeInMinutes": -1, "retentionSizeInMB": 100},
+    "maxUnackedMessagesPerSubscription": 500,
+}
+STRING = {"name": "", "type": 1, "schema_data": b""}
 EITHER_KIND = pytest.mark.parametrize(
     "sub_type", [SubType.EXCLUSIVE, SubType.KEY_SHARED], ids=lambda kind: kind.name
 )
@@ -211,6 +217,7 @@ def write_sample(folder):
             other.send(b"stuck")
             for _ in range(2):
                 other.ack(other.send(bytes(4 * MIB)))
+        write_what_version_2_added(broker)
         broker.stop()
     with contextlib.closing(sqlite3.connect(broker.data / "broker.db")) as database:
         (version,) = database.execute("PRAGMA user_version").fetchone()
@@ -219,11 +226,65 @@ def write_sample(folder):
         file.write(lzma.compress((broker.data / "broker.db").read_bytes()))
 
 
+def write_what_version_2_added(broker):
+    admin(
+        broker, "PUT", "tenants/shop", {"adminRoles": ["boss"], "allowedClusters": ["standalone"]}
+    )
+    admin(broker, "PUT", "namespaces/shop/eu")
+    for policy, value in SAMPLE_POLICIES.items():
+        admin(broker, "POST", f"namespaces/shop/eu/{policy}", value)
+    admin(broker, "POST", "namespaces/shop/eu/permissions/till", ["produce"])
+    admin(broker, "PUT", "persistent/shop/eu/sales/partitions", 2)
+    admin(broker, "POST", "persistent/shop/eu/sales/maxUnackedMessagesOnConsumer", 9)
+    with Client(broker) as client:
+        client.produce("shop/eu/prices", schema=STRING, producer_access_mode=AccessMode.EXCLUSIVE)
+        client.send(b"old", partition_key=b"tea")
+        members = (sized(field(2, key) + field(3, 1)) + b"x" for key in (b"jam", b"tea", b"jam"))
+        client.send(b"".join(members), num_messages_in_batch=3)
+        admin(broker, "PUT", "persistent/shop/eu/prices/compaction")
+        status = "persistent/shop/eu/prices/compaction"
+        wait_until(lambda: admin(broker, "GET", status)["status"] == "SUCCESS")
+        client.send(b"later", partition_key=b"tea")
+    admin(broker, "POST", "persistent/shop/eu/prices/terminate")
+
+
+def unpack_sample(folder, version):
+    (folder / "data").mkdir()
+    sample = SAMPLES / f"version-{version}.db.xz"
+    (folder / "data" / "broker.db").write_bytes(lzma.decompress(sample.read_bytes()))
+
+
+@pytest.mark.parametrize("version", range(2, VERSION + 1))
+def test_stored_tenants_policies_partitions_schemas_and_compaction_open(tmp_path, version):
+    unpack_sample(tmp_path, version)
+    with running_broker(tmp_path) as broker, Client(broker) as client:
+        assert admin(broker, "GET", "tenants/shop")["adminRoles"] == ["boss"]
+        for policy, value in SAMPLE_POLICIES.items():
+            assert admin(broker, "GET", f"namespaces/shop/eu/{policy}") == value
+        assert admin(broker, "GET", "namespaces/shop/eu/permissions") == {"till": ["produce"]}
+        assert admin(broker, "GET", "persistent/shop/eu/sales/maxUnackedMessagesOnConsumer") == 9
+        assert client.ask(Type.PARTITIONED_METADATA, topic="shop/eu/sales").body.partitions == 2
+
+        prices = "shop/eu/prices"
+        assert client.ask(Type.GET_SCHEMA, topic=prices).body.schema.type == STRING["type"]
+        assert client.ask(Type.PRODUCER, topic=prices).body.error == Error.TOPIC_TERMINATED
+        client.subscribe(prices, sub_type=SubType.EXCLUSIVE, read_compacted=True, permits=9)
+        batch, later = client.receive(2)
+        assert (batch.id.entryId, batch.body.ack_set, later.payload) == (1, [0b110], b"later")
+
+
+def test_a_topic_of_version_1_takes_consumers_with_the_schema_that_it_never_stored(tmp_path):
+    unpack_sample(tmp_path, 1)
+    with running_broker(tmp_path) as broker:
+        crash(broker)
+        with Client(broker) as client:
+            client.subscribe("orders", schema=STRING, permits=1)
+            assert client.payloads(1) == [b"0"]
+
+
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_the_data_of_every_release_opens(tmp_path, version):
-    (tmp_path / "data").mkdir()
-    sample = SAMPLES / f"version-{version}.db.xz"
-    (tmp_path / "data" / "broker.db").write_bytes(lzma.decompress(sample.read_bytes()))
+    unpack_sample(tmp_path, version)
     batch = batch_of(3)["payload"]
     with running_broker(tmp_path, "--deduplication") as broker, Client(broker) as client:
         assert client.produce("orders", producer_name="shop").last_sequence_id == 41

@@ -1,13 +1,14 @@
 """The four kinds of subscription, their acks and their redelivery, with the official client."""
 
 import itertools
+import queue
 
 import pulsar
 import pytest
 from pulsar import ConsumerDeadLetterPolicy, ConsumerType, InitialPosition
 
-from tests.broker.clients import BATCHING, Topic
-from tests.broker.server import PATIENCE
+from tests.broker.clients import BATCHING, WAIT, Topic, numbers_in, ours_only
+from tests.broker.server import PATIENCE, wait_until
 
 EXCLUSIVE, FAILOVER = IN_SEQUENCE = [ConsumerType.Exclusive, ConsumerType.Failover]
 SHARED, KEY_SHARED = DISPATCHED = [ConsumerType.Shared, ConsumerType.KeyShared]
@@ -16,12 +17,6 @@ KINDS = IN_SEQUENCE + DISPATCHED
 
 def each(kinds):
     return pytest.mark.parametrize("kind", kinds, ids=lambda kind: kind.name)
-
-
-@pytest.fixture
-def topic(shared_broker):
-    with Topic(shared_broker) as topic:
-        yield topic
 
 
 def backlog(topic, kind, **options):
@@ -189,12 +184,20 @@ def test_a_nack_brings_back_that_message_alone_and_counts(topic, kind):
         assert consumer.held[1].redelivery_count() == count
         consumer.nack(1)
         assert consumer.take() == [1]
-    consumer.close()
 
-    # Leaving is no failure of the message, so it does not count.
+
+@ours_only  # Pulsar forgets the counts when the last consumer leaves.
+@each(DISPATCHED)
+def test_leaving_neither_counts_as_a_redelivery_nor_forgets_one(topic, kind):
+    consumer = topic.subscribe(kind=kind)
+    topic.publish("abc")
+    consumer.take(3)
+    consumer.nack(1)
+    consumer.take()
+    consumer.close()
     consumer = topic.subscribe(kind=kind)
     consumer.take(3)
-    assert {n: m.redelivery_count() for n, m in consumer.held.items()} == {0: 0, 1: 2, 2: 0}
+    assert {n: m.redelivery_count() for n, m in consumer.held.items()} == {0: 0, 1: 1, 2: 0}
 
 
 @each(KINDS)
@@ -277,3 +280,32 @@ def test_one_consumer_reads_several_topics(topic):
     for name in names:
         topic.client.create_producer(name).send(name.encode(), partition_key="k")
     assert sorted(consumer.receive(PATIENCE * 1000).data().decode() for _ in names) == names
+
+
+def test_a_dead_letter_topic_can_come_with_a_subscription(topic):
+    name = f"{topic.name}-dead"
+    consumer = topic.subscribe(dead_letter_policy=ConsumerDeadLetterPolicy(1, name, "audit"))
+    topic.publish(["k"])
+    for _ in range(2):
+        consumer.nack(*consumer.take())
+    wait_until(lambda: topic.backlog() == 0)
+    assert topic.client.subscribe(name, "audit").receive(WAIT).data() == b"0"
+
+
+def test_a_listener_and_a_batch_receive_get_everything(topic):
+    heard = queue.SimpleQueue()
+    listening = topic.subscribe(message_listener=lambda _, message: heard.put(message))
+    listening.raw.pause_message_listener()
+    policy = pulsar.ConsumerBatchReceivePolicy(3, -1, WAIT)
+    gathering = topic.subscribe(subscription="batches", batch_receive_policy=policy)
+    numbers = topic.publish(["k"] * 3)
+    assert numbers_in(gathering.raw.batch_receive()) == numbers
+    listening.raw.resume_message_listener()
+    assert numbers_in(heard.get(timeout=PATIENCE) for _ in numbers) == numbers
+
+
+def test_asking_for_replication_changes_nothing_with_one_cluster(topic):
+    consumer = topic.subscribe(replicate_subscription_state_enabled=True)
+    numbers = topic.publish(["k"], replication_clusters=["standalone"])
+    numbers += topic.publish(["k"], disable_replication=True)
+    assert consumer.take(2) == numbers

@@ -1,5 +1,7 @@
 """What the broker says on the wire, where the official clients would hide it."""
 
+import time
+
 import pytest
 
 from keyshared.broker.protocol import Error, SubType, Type
@@ -118,18 +120,10 @@ def test_commands_for_an_unknown_consumer_or_producer_do_no_harm(client):
 @pytest.mark.parametrize(
     ("kind", "fields"),
     [
-        (Type.SEEK, {"consumer_id": 0}),
-        (Type.GET_TOPICS_OF_NAMESPACE, {}),
         (Type.WATCH_TOPIC_LIST, {}),
-        (Type.SUBSCRIBE, {"topic": "t", "subscription": "r", "consumer_id": 1, "durable": False}),
         (Type.SUBSCRIBE, {"topic": "t", "subscription": "s", "consumer_id": 1, "subType": 9}),
-        (
-            Type.SUBSCRIBE,
-            {"topic": "non-persistent://a/b/t", "subscription": "s", "consumer_id": 1},
-        ),
-        (Type.PRODUCER, {"topic": "non-persistent://a/b/t"}),
-        *[(Type.PRODUCER, {"topic": "t", "producer_access_mode": mode}) for mode in (1, 2, 3, 9)],
-        *[(Type(number), {}) for number in range(50, 63, 2)],  # Transactions.
+        (Type.PRODUCER, {"topic": "t", "producer_access_mode": 9}),
+        *[(Type(number), {}) for number in range(50, 61, 2)],  # Transactions.
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
@@ -141,9 +135,57 @@ def test_an_unsupported_request_is_refused_for_good(client, topic, kind, fields)
     client.ping()
 
 
-def test_consumer_stats_are_refused_in_their_own_reply(client):
+def test_a_client_that_wants_transactions_is_refused_as_it_starts(client):
+    reply = client.ask(Type.TC_CLIENT_CONNECT_REQUEST)
+    assert (reply.kind, reply.body.error) == (Type.TC_CLIENT_CONNECT_RESPONSE, Error.NOT_ALLOWED)
+    assert "transactions" in reply.body.message
+
+
+def test_an_answer_to_no_challenge_gets_no_reply(client):
+    client.write(handmade(Type.AUTH_RESPONSE, field(1, b"raw")))
+    client.ping()
+
+
+def test_consumer_stats(client, producer, topic):
     reply = client.ask(Type.CONSUMER_STATS)
-    assert (reply.kind, reply.body.error_code) == (Type.CONSUMER_STATS_RESPONSE, Error.NOT_ALLOWED)
+    assert (reply.kind, reply.body.error_code) == (Type.CONSUMER_STATS_RESPONSE, Error.METADATA)
+    sent = producer.send_all([b""] * 3)
+    client.subscribe(topic, consumer_name="anna", permits=10)
+    client.receive(3)
+    client.ack(sent[0])
+    stats = client.ask(Type.CONSUMER_STATS, consumer_id=0).body
+    assert (stats.consumerName, stats.type) == ("anna", "Shared")
+    assert (stats.availablePermits, stats.unackedMessages, stats.msgBacklog) == (7, 2, 2)
+
+
+def test_a_lower_priority_gets_only_what_the_higher_has_no_permits_for(
+    shared_broker, client, producer, topic
+):
+    with Client(shared_broker) as reserve:
+        reserve.subscribe(topic, priority_level=1, permits=100)
+        client.subscribe(topic, priority_level=0, permits=3)
+        client.ping()
+        sent = producer.send_all([b""] * 5)
+        assert (ids(client.receive(3)), ids(reserve.receive(2))) == (sent[:3], sent[3:])
+        client.flow(1)
+        client.ping()
+        assert [producer.send()] == ids(client.receive(1))
+
+
+def test_a_reader_may_start_some_seconds_back(client, producer, topic):
+    now = int(time.time() * 1000)
+    sent = [producer.send(publish_time=now - 1000 * age) for age in (900, 600, 300, 0)]
+    client.subscribe(topic, durable=False, start_message_rollback_duration_sec=450, permits=9)
+    assert ids(client.receive(2)) == sent[2:]
+
+
+def test_a_name_is_either_a_readers_or_a_durable_subscriptions(client, topic):
+    client.subscribe(topic, "kept")
+    client.subscribe(topic, "passing", consumer_id=1, durable=False)
+    for name, durable in ("kept", False), ("passing", True):
+        fields = {"subscription": name, "durable": durable, "subType": SubType.SHARED}
+        reply = client.ask(Type.SUBSCRIBE, topic=topic, consumer_id=2, **fields)
+        assert reply.body.error == Error.NOT_ALLOWED
 
 
 def test_a_send_within_a_transaction_is_refused(producer):
@@ -152,7 +194,7 @@ def test_a_send_within_a_transaction_is_refused(producer):
     assert producer.expect(Type.SEND_ERROR).error == Error.NOT_ALLOWED
 
 
-@pytest.mark.parametrize("number", [3, 7, 9, 13, 27, 36, 37, 41, 68, 70, 81, 1000])
+@pytest.mark.parametrize("number", [3, 7, 9, 13, 27, 36, 41, 68, 70, 81, 1000])
 def test_a_command_that_is_unknown_or_a_brokers_own_gets_an_error(client, number):
     client.write(handmade(number, field(1, 7)))
     assert client.expect(Type.ERROR).error == Error.NOT_ALLOWED

@@ -139,9 +139,12 @@ class _Scan:
         return iter([*whole, *bits]), parts
 
     def _note(self, metadata: Wire, position: int, index: int, size: int) -> None:
-        """A message with no key is dropped, and an empty one deletes its key."""
+        """A message with no key is dropped, and an empty one deletes its key.
+
+        The deletion itself must stay if a batch that stays whole may have the key.
+        """
         if metadata.HasField("partition_key"):
-            if size:
+            if size or self._opaque:
                 self.latest[metadata.partition_key] = position, index
             else:
                 self.latest.pop(metadata.partition_key, None)

@@ -25,7 +25,6 @@ class Consumer:
 
     Attributes:
         epoch: Java's client drops what is stamped with an older one.
-        free_position: C++ drops the entry that it started or sought at, and keeps the permit.
     """
 
     right = Right.CONSUME
@@ -41,7 +40,6 @@ class Consumer:
             request.consumer_epoch if request.HasField("consumer_epoch") else None
         )
         self.properties = text_of(request.metadata)
-        self.free_position = subscription.started_at if link.is_cpp else None
         self.permits = 0
         self.is_confirmed = False  # It has been told that it is subscribed.
         self.connected_at = time.time()

@@ -6,6 +6,7 @@ from typing import Any
 from keyshared.broker import stats
 from keyshared.broker.consumer import Consumer
 from keyshared.broker.delivery import Mode
+from keyshared.broker.entries import open_entry
 from keyshared.broker.journal import CANNOT_SAVE
 from keyshared.broker.names import checked_name
 from keyshared.broker.policies import Right
@@ -201,15 +202,13 @@ def _subscription(topic: Topic, name: str, request: Wire) -> Subscription:
             raise Refusal(Error.NOT_ALLOWED, f"subscription {name!r} exists, and is {kind}")
         return found
     start = 0 if request.initialPosition == EARLIEST else topic.end
-    is_named = not is_durable and request.HasField("start_message_id")
-    if is_named:
+    if not is_durable and request.HasField("start_message_id"):
         start = topic.position_of(
             request.start_message_id.ledgerId, request.start_message_id.entryId
         )
     if not is_durable and (seconds := request.start_message_rollback_duration_sec):
         start = topic.log.first_published_from((time.time() - seconds) * 1000)
     subscription = topic.subscribe(name, start, is_durable=is_durable)
-    subscription.started_at = start if is_named else None
     subscription.properties = text_of(request.subscription_properties)
     return subscription
 
@@ -231,11 +230,9 @@ def _last_message(topic: Topic, compacted: bool) -> dict[str, Any]:
     if not kept.open_count:
         return {"ledgerId": -1, "entryId": -1}
     position = kept.nth_open(-1)
-    header = topic.log.headers([position]).get(position)
-    part = topic.compaction.parts.get(position) if compacted else None
-    if header is None or header.messages == 1:
+    metadata, _ = open_entry(topic.log.data([position])[position])
+    if not metadata.HasField("num_messages_in_batch"):
         return {"entryId": position}
-    return {
-        "entryId": position,
-        "batch_index": (part.bit_length() if part else header.messages) - 1,
-    }
+    part = topic.compaction.parts.get(position) if compacted else None
+    count = part.bit_length() if part else metadata.num_messages_in_batch
+    return {"entryId": position, "batch_index": count - 1}

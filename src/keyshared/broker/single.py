@@ -39,9 +39,7 @@ class SingleDelivery(Delivery):
             if active.permits <= 0:
                 self.read_from = position
                 break
-            is_free = position == active.free_position and header.messages == 1
-            cost = 0 if is_free else subscription.cost_of(position, header)
-            active.enqueue(position, cost, header.size)
+            active.enqueue(position, subscription.cost_of(position, header), header.size)
         active.flush()
         if self.read_from != start:
             subscription.pump_soon()

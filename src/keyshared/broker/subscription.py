@@ -51,7 +51,6 @@ class Subscription:
         unacked_parts: For each batch that is partly acked, a bit for each message that is not.
         delivery: Exists while consumers are connected, since the type belongs to them.
         is_durable: Otherwise it is not stored, and goes with its last consumer.
-        started_at: The position that a reader or a seek named.
         warnings: By producer, for each whose batches have mixed keys.
     """
 
@@ -66,7 +65,6 @@ class Subscription:
         self.consumers: dict[Consumer, None] = {}
         self.delivery: Delivery | None = None
         self.last_mode: Mode | None = None
-        self.started_at: int | None = None
         self.warnings: dict[str, str] = {}
         self.sent, self.acks, self.redelivered = Meter(), Meter(), Meter()
         self.expired, self.dropped = Meter(), Meter()
@@ -138,7 +136,7 @@ class Subscription:
             loop = asyncio.get_running_loop()
             self._lapse = loop.call_later(SEEK_PATIENCE, self.topic.unsubscribe, self)
         self.evict_consumers()
-        self.cursor, self.started_at = self.topic.cursor_from(position), position
+        self.cursor = self.topic.cursor_from(position)
         is_in_batch = (
             unacked_part and not self.cursor.is_finished(position) and position < self.topic.end
         )

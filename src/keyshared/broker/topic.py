@@ -208,8 +208,9 @@ class Topic:
 
     def _trim(self) -> list[int]:
         retention = self.policies.retention
-        if retention is None and not any(it.is_durable for it in self.subscriptions.values()):
-            return []  # Nothing has been acked.
+        is_subscribed = any(it.is_durable for it in self.subscriptions.values())
+        if retention is None and not is_subscribed and self.saved.compaction is None:
+            return []  # Nothing has been acked or superseded.
         if retention is None and self.context.journal.failure is not None:
             return self.log.trim(self._cursors(), self.end)  # The disk is full: the tail goes too.
         return self.log.trim(self._cursors(), self.log.retained_from(retention))

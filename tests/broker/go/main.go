@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log"
 	"os"
+	"reflect"
 	"strconv"
 	"strings"
 	"time"
@@ -24,6 +25,10 @@ var subscriptionTypes = map[string]pulsar.SubscriptionType{
 	"Shared": pulsar.Shared, "Key_Shared": pulsar.KeyShared,
 }
 
+var accessModes = map[string]pulsar.ProducerAccessMode{
+	"Exclusive": pulsar.ProducerAccessModeExclusive,
+}
+
 type arguments map[string]string
 
 func (a arguments) has(name string) bool { return a[name] != "" }
@@ -38,6 +43,9 @@ func (a arguments) schema() pulsar.Schema {
 	if a.has("strings") {
 		return pulsar.NewStringSchema(nil)
 	}
+	if a.has("avro") {
+		return pulsar.NewAvroSchema(a["avro"], nil)
+	}
 	return nil
 }
 
@@ -50,6 +58,7 @@ type remote struct {
 	client    pulsar.Client
 	producers []pulsar.Producer
 	consumers []consumer
+	readers   []pulsar.Reader
 	messages  []pulsar.Message
 	sends     []chan error
 }
@@ -82,6 +91,18 @@ func (r *remote) run(command string, a arguments) (any, error) {
 		return r.createProducer(a)
 	case "consumer":
 		return r.subscribe(a)
+	case "reader":
+		return r.createReader(a)
+	case "read":
+		return r.read(r.readers[a.number("reader")])
+	case "table":
+		return r.table(a["topic"])
+	case "transactions":
+		_, err := pulsar.NewClient(pulsar.ClientOptions{URL: os.Args[1], EnableTransaction: true})
+		return "", err
+	case "close_producer":
+		r.producers[a.number("producer")].Close()
+		return "", nil
 	case "send":
 		r.send(r.producers[a.number("producer")], a)
 		return "", nil
@@ -100,7 +121,10 @@ func (r *remote) run(command string, a arguments) (any, error) {
 		c.Nack(r.messages[a.number("message")])
 		return "", nil
 	case "seek":
-		return "", c.SeekByTime(time.Unix(0, 0))
+		if a.has("message") {
+			return "", c.Seek(r.messages[a.number("message")].ID())
+		}
+		return "", c.SeekByTime(time.UnixMilli(1))
 	case "close":
 		c.Close()
 		return "", nil
@@ -110,12 +134,13 @@ func (r *remote) run(command string, a arguments) (any, error) {
 
 func (r *remote) createProducer(a arguments) (int, error) {
 	options := pulsar.ProducerOptions{
-		Topic:           a["topic"],
-		Name:            a["name"],
-		Schema:          a.schema(),
-		CompressionType: codecs[a["codec"]],
-		DisableBatching: a.has("unbatched"),
-		EnableChunking:  a.has("chunks"),
+		Topic:              a["topic"],
+		Name:               a["name"],
+		Schema:             a.schema(),
+		CompressionType:    codecs[a["codec"]],
+		DisableBatching:    a.has("unbatched"),
+		ProducerAccessMode: accessModes[a["access"]],
+		EnableChunking:     a.has("chunks"),
 	}
 	if a.has("batch") {
 		options.BatchingMaxMessages = uint(a.number("batch"))
@@ -142,6 +167,9 @@ func (r *remote) subscribe(a arguments) (int, error) {
 		EnableBatchIndexAcknowledgment: true,
 		AckWithResponse:                a.has("receipts"),
 	}
+	if a.has("pattern") {
+		options.Topic, options.TopicsPattern = "", a["topic"]
+	}
 	if a.has("dead_letters") {
 		options.DLQ = &pulsar.DLQPolicy{
 			DeadLetterTopic: a["dead_letters"],
@@ -151,6 +179,46 @@ func (r *remote) subscribe(a arguments) (int, error) {
 	subscribed, err := r.client.Subscribe(options)
 	r.consumers = append(r.consumers, consumer{subscribed, a.has("strings")})
 	return len(r.consumers) - 1, err
+}
+
+func (r *remote) createReader(a arguments) (int, error) {
+	start := pulsar.EarliestMessageID()
+	if a.has("after") {
+		start = r.messages[a.number("after")].ID()
+	}
+	reader, err := r.client.CreateReader(pulsar.ReaderOptions{
+		Topic: a["topic"], StartMessageID: start, ReadCompacted: a.has("compacted"),
+	})
+	r.readers = append(r.readers, reader)
+	return len(r.readers) - 1, err
+}
+
+func (r *remote) read(reader pulsar.Reader) (string, error) {
+	if !reader.HasNext() {
+		return "", nil
+	}
+	timeout, cancel := context.WithTimeout(context.Background(), 30*time.Second)
+	defer cancel()
+	message, err := reader.Next(timeout)
+	if err != nil {
+		return "", err
+	}
+	return r.describe(message, false)
+}
+
+func (r *remote) table(topic string) (string, error) {
+	view, err := r.client.CreateTableView(pulsar.TableViewOptions{
+		Topic: topic, Schema: pulsar.NewStringSchema(nil), SchemaValueType: reflect.TypeOf(new(string)),
+	})
+	if err != nil {
+		return "", err
+	}
+	defer view.Close()
+	var rows []string
+	for key, value := range view.Entries() {
+		rows = append(rows, key+"="+*value.(*string))
+	}
+	return strings.Join(rows, " "), nil
 }
 
 func (r *remote) send(producer pulsar.Producer, a arguments) {
@@ -184,9 +252,13 @@ func (r *remote) receive(c consumer, patience time.Duration) (string, error) {
 	} else if err != nil {
 		return "", err
 	}
+	return r.describe(message, c.strings)
+}
+
+func (r *remote) describe(message pulsar.Message, isString bool) (string, error) {
 	r.messages = append(r.messages, message)
 	value := string(message.Payload())
-	if c.strings {
+	if isString {
 		var decoded *string
 		if err := message.GetSchemaValue(&decoded); err != nil {
 			return "", err

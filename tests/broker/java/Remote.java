@@ -1,4 +1,5 @@
 import static java.nio.charset.StandardCharsets.UTF_8;
+import static java.util.stream.Collectors.joining;
 
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
@@ -10,24 +11,29 @@ import java.util.Map;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.TimeUnit;
 import org.apache.pulsar.client.api.*;
+import org.apache.pulsar.common.schema.SchemaInfo;
+import org.apache.pulsar.common.schema.SchemaType;
 
 /** Pulsar's Java client, worked by the commands that ../remote.py describes. */
 public class Remote {
+    private final String url;
     private final PulsarClient client;
     private final List<Producer<Object>> producers = new ArrayList<>();
     private final List<Consumer<Object>> consumers = new ArrayList<>();
+    private final List<Reader<Object>> readers = new ArrayList<>();
     private final List<Message<Object>> messages = new ArrayList<>();
     private final List<CompletableFuture<MessageId>> sends = new ArrayList<>();
     private final Map<String, String> arguments = new HashMap<>();
 
-    private Remote(PulsarClient client) {
-        this.client = client;
+    private Remote(String url) throws PulsarClientException {
+        this.url = url;
+        this.client = PulsarClient.builder().serviceUrl(url).build();
     }
 
     public static void main(String[] args) throws Exception {
         var input = new BufferedReader(new InputStreamReader(System.in, UTF_8));
         var output = new PrintStream(System.out, true, UTF_8);
-        var remote = new Remote(PulsarClient.builder().serviceUrl(args[0]).build());
+        var remote = new Remote(args[0]);
         for (String line; (line = input.readLine()) != null; ) {
             try {
                 output.println("ok " + remote.run(line.split(" ")));
@@ -52,7 +58,25 @@ public class Remote {
                 consumers.add(subscribe());
                 return consumers.size() - 1;
             case "receive":
-                return receive();
+                return describe(consumer().receive(number("milliseconds"), TimeUnit.MILLISECONDS));
+            case "reader":
+                readers.add(createReader());
+                return readers.size() - 1;
+            case "read":
+                var reader = readers.get(number("reader"));
+                return reader.hasMessageAvailable() ? describe(reader.readNext()) : "";
+            case "table":
+                try (var view = client.newTableView(Schema.STRING).topic(text("topic")).create()) {
+                    return view.entrySet().stream().map(Object::toString).collect(joining(" "));
+                }
+            case "at_the_end":
+                return consumer().hasReachedEndOfTopic();
+            case "transactions":
+                PulsarClient.builder().serviceUrl(url).enableTransaction(true).build();
+                break;
+            case "close_producer":
+                producer().close();
+                break;
             case "send":
                 Object value = has("strings") ? text("value") : text("value").getBytes(UTF_8);
                 sends.add(producer().newMessage().key(text("key")).value(value).sendAsync());
@@ -76,7 +100,11 @@ public class Remote {
                 consumer().redeliverUnacknowledgedMessages();
                 break;
             case "seek":
-                consumer().seek(0);
+                if (has("message")) {
+                    consumer().seek(message().getMessageId());
+                } else {
+                    consumer().seek(1);
+                }
                 break;
             case "close":
                 consumer().close();
@@ -99,6 +127,9 @@ public class Remote {
         if (has("batch")) {
             builder.batchingMaxMessages(number("batch")).batchingMaxPublishDelay(1, TimeUnit.HOURS);
         }
+        if (has("access")) {
+            builder.accessMode(ProducerAccessMode.valueOf(text("access")));
+        }
         if (has("by_key")) {
             builder.batcherBuilder(BatcherBuilder.KEY_BASED);
         }
@@ -107,12 +138,16 @@ public class Remote {
 
     private Consumer<Object> subscribe() throws PulsarClientException {
         var builder = client.newConsumer(schema())
-                .topic(text("topic"))
                 .subscriptionName("test")
                 .subscriptionType(SubscriptionType.valueOf(text("type")))
                 .subscriptionInitialPosition(SubscriptionInitialPosition.Earliest)
                 .negativeAckRedeliveryDelay(10, TimeUnit.MILLISECONDS)
                 .enableBatchIndexAcknowledgment(true);
+        if (has("pattern")) {
+            builder.topicsPattern(text("topic"));
+        } else {
+            builder.topic(text("topic"));
+        }
         if (has("name")) {
             builder.consumerName(text("name"));
         }
@@ -131,8 +166,16 @@ public class Remote {
         return builder.subscribe();
     }
 
-    private String receive() throws PulsarClientException {
-        var message = consumer().receive(number("milliseconds"), TimeUnit.MILLISECONDS);
+    private Reader<Object> createReader() throws PulsarClientException {
+        var start = has("after") ? messages.get(number("after")).getMessageId() : MessageId.earliest;
+        return client.newReader(schema())
+                .topic(text("topic"))
+                .startMessageId(start)
+                .readCompacted(has("compacted"))
+                .create();
+    }
+
+    private String describe(Message<Object> message) {
         if (message == null) {
             return "";
         }
@@ -149,6 +192,10 @@ public class Remote {
 
     @SuppressWarnings("unchecked")
     private Schema<Object> schema() {
+        if (has("avro")) {
+            var info = SchemaInfo.builder().name("").type(SchemaType.AVRO).properties(Map.of());
+            return (Schema<Object>) (Schema<?>) Schema.generic(info.schema(text("avro").getBytes(UTF_8)).build());
+        }
         return (Schema<Object>) (Schema<?>) (has("strings") ? Schema.STRING : Schema.BYTES);
     }
 

@@ -1,0 +1,65 @@
+"""Producers that want a topic for themselves."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pulsar
+import pytest
+from pulsar import ProducerAccessMode
+
+from keyshared.broker.protocol import AccessMode, Error, Type
+from tests.broker.clients import numbers_in, read_all
+from tests.broker.raw import Client
+from tests.broker.server import PATIENCE, wait_until
+
+EXCLUSIVE = {"access_mode": ProducerAccessMode.Exclusive}
+WAITING = {"access_mode": ProducerAccessMode.WaitForExclusive}
+FENCING = {"access_mode": ProducerAccessMode.ExclusiveWithFencing}
+
+
+def test_an_exclusive_producer_is_alone(topic):
+    shared = topic.producer()
+    with pytest.raises(pulsar.ProducerFenced):
+        topic.producer(**EXCLUSIVE)
+    shared.close()
+    exclusive = topic.producer(**EXCLUSIVE)
+    with pytest.raises(pulsar.ProducerFenced):
+        topic.producer(**EXCLUSIVE)
+    with pytest.raises(pulsar.ProducerBusy):
+        topic.producer()
+    topic.publish("k", exclusive)
+    exclusive.close()
+    topic.publish("k")
+    assert numbers_in(read_all(topic.reader())) == [0, 1]
+
+
+def test_a_waiting_producer_takes_over_when_the_other_closes(topic):
+    first = topic.producer(**EXCLUSIVE)
+    with ThreadPoolExecutor(1) as thread:
+        second = thread.submit(topic.producer, **WAITING)
+        wait_until(lambda: topic.admin("GET", "stats")["waitingPublishers"] == 1)
+        topic.publish("k", first)
+        assert not second.done()
+        first.close()
+        topic.publish("k", second.result(PATIENCE))
+    assert numbers_in(read_all(topic.reader())) == [0, 1]
+
+
+def test_a_fenced_producer_writes_nothing_more(topic):
+    old = topic.producer(**EXCLUSIVE)
+    topic.publish("k", old)
+    new = topic.producer(**FENCING)
+    with pytest.raises(pulsar.ProducerFenced):
+        old.send(b"too late")
+    topic.publish("k", new)
+    assert numbers_in(read_all(topic.reader())) == [0, 1]
+
+
+def test_only_the_last_exclusive_producer_may_return_after_a_kill(broker):
+    fencing = {"producer_access_mode": AccessMode.EXCLUSIVE_WITH_FENCING}
+    with Client(broker) as first, Client(broker) as second:
+        old, new = (client.produce("t", **fencing).topic_epoch for client in (first, second))
+        broker.kill()
+    with Client(broker.start()) as client:
+        reply = client.ask(Type.PRODUCER, topic="t", topic_epoch=old, **fencing)
+        assert reply.body.error == Error.PRODUCER_FENCED
+        assert client.produce("t", topic_epoch=new, **fencing).topic_epoch == new
