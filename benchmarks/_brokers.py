@@ -1,6 +1,7 @@
-"""The brokers that broker.py measures, each a process on 127.0.0.1, and a load from Go."""
+"""The brokers that are measured, each a process on 127.0.0.1, and a load from Go."""
 
 import contextlib
+import functools
 import os
 import socket
 import subprocess
@@ -15,7 +16,28 @@ PEER_RELEASE = "0.2.0"
 PATIENCE = 30
 
 
-class Broker:
+class Measured:
+    """What Linux knows of `self.process`."""
+
+    def peak_megabytes(self):
+        return self._megabytes("status", "VmHWM:")
+
+    def megabytes(self):
+        """A page counts once, even if it is mapped at three addresses, as a ZGC heap may be."""
+        return self._megabytes("smaps_rollup", "Pss:")
+
+    def cpu_seconds(self):
+        user, system = self._read("stat").rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+    def _megabytes(self, name, field):
+        return int(self._read(name).split(field)[1].split()[0]) * 1024 / 1e6
+
+    def _read(self, name):
+        return Path(f"/proc/{self.process.pid}/{name}").read_text()
+
+
+class Broker(Measured):
     """`start` after `kill` brings it back on the same port and data."""
 
     def __init__(self, folder):
@@ -41,27 +63,17 @@ class Broker:
         command, log = self.command(), self.folder / "log"
         began = time.perf_counter()
         with log.open("a") as output:
-            self._process = subprocess.Popen(command, cwd=self.folder, stdout=output, stderr=output)
+            self.process = subprocess.Popen(command, cwd=self.folder, stdout=output, stderr=output)
         while not self._listens():
-            if self._process.poll() is not None or time.perf_counter() - began > PATIENCE:
+            if self.process.poll() is not None or time.perf_counter() - began > PATIENCE:
                 self.kill()
                 raise RuntimeError(f"{self.name} did not start:\n{log.read_text()}")
             time.sleep(0.005)
         self.seconds_to_start = time.perf_counter() - began
 
     def kill(self):
-        self._process.kill()
-        self._process.wait()
-
-    def peak_megabytes(self):
-        return int(self._read("status").split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-
-    def cpu_seconds(self):
-        user, system = self._read("stat").rpartition(")")[2].split()[11:13]
-        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-    def _read(self, name):
-        return Path(f"/proc/{self._process.pid}/{name}").read_text()
+        self.process.kill()
+        self.process.wait()
 
     def _listens(self):
         with socket.socket() as probe:
@@ -93,10 +105,16 @@ class PulsarLite(Broker):
         return [home / "pulsar_lite/bin/pulsar-lite", *flags, "--db-path", self.folder / "data"]
 
 
-def load_with_go(broker, topic, count, *flags):
-    """Returns the seconds that each phase took."""
+@functools.cache
+def go_load():
     program, source = BUILD / "go-load", ROOT / "benchmarks/_load/main.go"
     # Built within the tests' module, which pins the client.
     subprocess.run(["go", "build", "-o", program, source], cwd=ROOT / "tests/broker/go", check=True)
-    command = [program, "-url", broker.url, "-topic", topic, "-count", str(count), *flags]
-    return [float(line) for line in subprocess.check_output(command, timeout=120).split()]
+    return program
+
+
+def load_with_go(broker, topic, count, **flags):
+    """Returns the seconds that each phase took, or with a `rate` the p50 and the p99."""
+    flags |= {"url": broker.url, "topic": topic, "count": count}
+    command = [go_load(), *(f"-{name}={value}" for name, value in flags.items())]
+    return [float(figure) for figure in subprocess.check_output(command, timeout=120).split()]

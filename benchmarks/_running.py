@@ -1,6 +1,15 @@
 """Runs a script's cases by name, and reports each against its target."""
 
 import argparse
+import statistics
+
+ROUNDS = 3
+
+
+def medians(*measures):
+    """Taken in turns, so that a change in the machine's load falls on all alike."""
+    rounds = [[measure() for measure in measures] for _ in range(ROUNDS)]
+    return map(statistics.median, zip(*rounds, strict=True))
 
 
 def report(what, figure, target, met):

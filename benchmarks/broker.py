@@ -153,11 +153,11 @@ def batched():
 def go_client():
     """Our rate with a client that costs less. Go refuses pulsar-lite's messages as corrupt."""
     for what, count, flags in (
-        ("unbatched, 1,000 keys", 100_000, []),
-        ("batched by key, 20 keys", 500_000, ["-batched", "-keys", "20"]),
+        ("unbatched, 1,000 keys", 100_000, {}),
+        ("batched by key, 20 keys", 500_000, {"batched": True, "keys": 20}),
     ):
         with Keyshared.running() as broker:
-            publishing, consuming = load_with_go(broker, TOPIC, count, *flags)
+            publishing, consuming = load_with_go(broker, TOPIC, count, **flags)
         print(
             f"the Go client, {count:,} {what}: "
             f"publishes {count / publishing:,.0f}/s, delivers {count / consuming:,.0f}/s",
@@ -247,7 +247,7 @@ def stuck_consumer():
 def backlog():
     """A million unbatched messages, and a start after `kill -9`."""
     with Keyshared.running() as broker:
-        load_with_go(broker, TOPIC, 1_000_000, "-keep")
+        load_with_go(broker, TOPIC, 1_000_000, keep=True)
         broker.kill()
         began = time.perf_counter()
         broker.start()

@@ -9,19 +9,19 @@ import logging
 import multiprocessing
 import random
 import resource
-import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
-from _running import report, run_cases
+from _running import medians, report, run_cases
 
 from keyshared import HashRing, Pool, Retry
 from keyshared.sources import FileSource
 
-ROUNDS = 3
+FLIGHTS = Path(__file__).resolve().parents[1] / "examples" / "flights.py"
 LANES = 1_000_000
 
 
@@ -29,12 +29,6 @@ def seconds(action):
     began = time.perf_counter()
     action()
     return time.perf_counter() - began
-
-
-def medians(*measures):
-    """Taken in turns, so that a change in the machine's load falls on all alike."""
-    rounds = [[measure() for measure in measures] for _ in range(ROUNDS)]
-    return map(statistics.median, zip(*rounds, strict=True))
 
 
 def in_a_fresh_process(function, *arguments):
@@ -56,6 +50,11 @@ def do_nothing(message):
 
 async def do_nothing_async(message):
     pass
+
+
+def flights():
+    """The example prints its own figures, and fails if an answer is wrong."""
+    return subprocess.run([sys.executable, FLIGHTS]).returncode == 0
 
 
 def skewed_keys():
@@ -180,7 +179,7 @@ def one_key_stuck():
 
 
 def empty_handlers():
-    """What a message costs. This has no target: the executor keeps no order."""
+    """What a message costs. The executor keeps no order."""
     pairs = [(f"key-{n % 1_000}", n) for n in range(100_000)]
 
     def submit_all():
@@ -196,13 +195,39 @@ def empty_handlers():
         lambda: microseconds(lambda: Pool(do_nothing, workers=64).run(pairs)),
         lambda: microseconds(submit_all),
     )
-    for kind, ours in (("async", on_tasks), ("plain", on_threads)):
-        print(
-            f"an empty {kind} handler, cost against ThreadPoolExecutor.submit: "
-            f"{ours / theirs:.2f} ({ours:.1f} µs, {theirs:.1f} µs)",
-            flush=True,
+    met = [
+        report(
+            f"an empty {kind} handler, speed against ThreadPoolExecutor.submit",
+            f"{theirs / ours:.2f} ({ours:.1f} µs, {theirs:.1f} µs)",
+            f"at least {target}",
+            theirs / ours >= target,
         )
-    return True
+        for kind, ours, target in (("async", on_tasks, 2.5), ("plain", on_threads, 1))
+    ]
+    return all(met)
+
+
+def pass_a_stuck_call():
+    """The first call ends only when the other keys, which come last, have all had theirs."""
+    stuck, others = 300_000, 1_000
+    calls, others_passed = itertools.count(1), asyncio.Event()
+
+    async def handle(message):
+        if message.key == "stuck":
+            await others_passed.wait()
+        elif next(calls) == others:
+            others_passed.set()
+
+    keys = itertools.chain(itertools.repeat("stuck", stuck), map(str, range(others)))
+    stats = Pool(handle).run((key, n.to_bytes(2_048)) for n, key in enumerate(keys))
+    assert stats.finished == stuck + others, stats
+    return peak_megabytes()
+
+
+def stuck_payloads():
+    peak = in_a_fresh_process(pass_a_stuck_call)
+    what = "300,000 payloads of 2 KB behind a stuck call"
+    return report(what, f"{peak:.0f} MB", "under 250 MB", peak < 250)
 
 
 async def hang(message):
@@ -257,11 +282,13 @@ def million_lanes(how, what):
 
 
 CASES = {
+    "flights": flights,
     "skewed_keys": skewed_keys,
     "ten_times_the_rows": ten_times_the_rows,
     "two_processes": two_processes,
     "one_key_stuck": one_key_stuck,
     "empty_handlers": empty_handlers,
+    "stuck_payloads": stuck_payloads,
     "lanes_pinned": lambda: million_lanes("pinned", "behind a stuck pinned worker"),
     "lanes_retrying": lambda: million_lanes("retrying", "that wait for a retry"),
     "lanes_held": lambda: million_lanes("held", "that are held"),

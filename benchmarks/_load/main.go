@@ -1,5 +1,6 @@
 // Publishes messages with Pulsar's Go client, then consumes them, and prints the
-// seconds that each phase took.
+// seconds that each phase took. With -rate it does both at once, and prints the
+// median and the 99th percentile of the seconds from when a send was due to its arrival.
 package main
 
 import (
@@ -8,6 +9,7 @@ import (
 	"flag"
 	"fmt"
 	"log"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -16,15 +18,19 @@ import (
 	pulsarlog "github.com/apache/pulsar-client-go/pulsar/log"
 )
 
-const size, consumers = 100, 4
+const size = 100
+
+var started = time.Now()
 
 var (
-	url     = flag.String("url", "", "the broker")
-	topic   = flag.String("topic", "", "a new topic")
-	count   = flag.Int("count", 0, "how many messages")
-	keys    = flag.Int("keys", 1000, "how many keys")
-	batched = flag.Bool("batched", false, "batch by key")
-	keep    = flag.Bool("keep", false, "leave the messages as a backlog")
+	url       = flag.String("url", "", "the broker")
+	topic     = flag.String("topic", "", "a new topic")
+	count     = flag.Int("count", 0, "how many messages")
+	keys      = flag.Int("keys", 1000, "how many keys")
+	consumers = flag.Int("consumers", 4, "how many consumers")
+	rate      = flag.Int("rate", 0, "messages a second, with the consumers connected")
+	batched   = flag.Bool("batched", false, "batch by key")
+	keep      = flag.Bool("keep", false, "leave the messages as a backlog")
 )
 
 func must[T any](value T, err error) T {
@@ -37,20 +43,40 @@ func must[T any](value T, err error) T {
 func main() {
 	flag.Parse()
 	client := must(pulsar.NewClient(pulsar.ClientOptions{URL: *url, Logger: pulsarlog.DefaultNopLogger()}))
-	subscribe(client, 0).Close()
+	defer client.Close()
+	if *rate > 0 {
+		members := subscribe(client, *consumers)
+		var publishing sync.WaitGroup
+		publishing.Add(1)
+		go func() {
+			defer publishing.Done()
+			publish(client)
+		}()
+		delays := consume(members)
+		publishing.Wait()
+		slices.Sort(delays)
+		fmt.Println(delays[*count/2].Seconds(), delays[*count*99/100].Seconds())
+		return
+	}
+	subscribe(client, 1)[0].Close()
 	fmt.Println(publish(client).Seconds())
 	if !*keep {
-		fmt.Println(consume(client).Seconds())
+		began := time.Now()
+		consume(subscribe(client, *consumers))
+		fmt.Println(time.Since(began).Seconds())
 	}
 }
 
-func subscribe(client pulsar.Client, number int) pulsar.Consumer {
-	return must(client.Subscribe(pulsar.ConsumerOptions{
-		Topic:            *topic,
-		SubscriptionName: "benchmark",
-		Name:             fmt.Sprint("consumer-", number),
-		Type:             pulsar.KeyShared,
-	}))
+func subscribe(client pulsar.Client, consumers int) (members []pulsar.Consumer) {
+	for number := range consumers {
+		members = append(members, must(client.Subscribe(pulsar.ConsumerOptions{
+			Topic:            *topic,
+			SubscriptionName: "benchmark",
+			Name:             fmt.Sprint("consumer-", number),
+			Type:             pulsar.KeyShared,
+		})))
+	}
+	return members
 }
 
 // publish ends when every message has its receipt.
@@ -67,6 +93,11 @@ func publish(client pulsar.Client) time.Duration {
 	for number := range *count {
 		message := &pulsar.ProducerMessage{Key: fmt.Sprint("key-", number%*keys), Payload: make([]byte, size)}
 		binary.BigEndian.PutUint64(message.Payload[size-8:], uint64(number))
+		if *rate > 0 {
+			due := began.Add(time.Duration(number) * time.Second / time.Duration(*rate))
+			time.Sleep(time.Until(due))
+			binary.BigEndian.PutUint64(message.Payload, uint64(due.Sub(started)))
+		}
 		producer.SendAsync(context.Background(), message, func(id pulsar.MessageID, _ *pulsar.ProducerMessage, err error) {
 			must(id, err)
 			receipts.Done()
@@ -76,26 +107,26 @@ func publish(client pulsar.Client) time.Duration {
 	return time.Since(began)
 }
 
-// consume ends when every message has come at least once.
-func consume(client pulsar.Client) time.Duration {
+// consume ends when every message has come at least once. It returns how long each
+// took from the time that it carries.
+func consume(members []pulsar.Consumer) []time.Duration {
 	seen := make([]atomic.Bool, *count)
+	delays := make([]time.Duration, *count)
 	var missing sync.WaitGroup
 	missing.Add(*count)
-	began := time.Now()
-	var members []pulsar.Consumer
-	for number := range consumers {
-		members = append(members, subscribe(client, number))
-	}
 	for _, consumer := range members {
 		go func() {
 			for message := range consumer.Chan() {
 				must(0, consumer.Ack(message.Message))
-				if !seen[binary.BigEndian.Uint64(message.Payload()[size-8:])].Swap(true) {
+				number := binary.BigEndian.Uint64(message.Payload()[size-8:])
+				if !seen[number].Swap(true) {
+					due := time.Duration(binary.BigEndian.Uint64(message.Payload()))
+					delays[number] = time.Since(started) - due
 					missing.Done()
 				}
 			}
 		}()
 	}
 	missing.Wait()
-	return time.Since(began)
+	return delays
 }

@@ -1,0 +1,129 @@
+"""The broker beside Pulsar standalone, both syncing to disk. Needs Linux, Go, Java and Maven.
+
+Both get the official Go client with the same settings, and a Key_Shared subscription. Name the
+cases to run, or none for all. The exit status is 1 if a target is missed.
+"""
+
+import contextlib
+import functools
+import itertools
+import sys
+
+from _brokers import Keyshared, load_with_go
+from _pulsar import LeanPulsar, ShippedPulsar
+from _running import ROUNDS, report, run_cases
+
+BATCHED = {"count": 500_000, "batched": True, "keys": 20}  # About 50 messages to a batch.
+UNBATCHED = {"count": 100_000}
+WARM_UP_ROUNDS = 4
+PACED_SECONDS = 5
+
+servers = contextlib.ExitStack()
+topics = (f"benchmark-{n}" for n in itertools.count())
+
+
+@functools.cache
+def brokers():
+    """Ours and Pulsar, after enough work for the JIT."""
+    both = [servers.enter_context(kind.running()) for kind in (Keyshared, ShippedPulsar)]
+    for broker, _ in itertools.product(both, range(WARM_UP_ROUNDS)):
+        load(broker, BATCHED)
+    for broker in both:
+        load(broker, UNBATCHED)
+    return both
+
+
+def load(broker, flags):
+    return load_with_go(broker, next(topics), **flags)
+
+
+def middle_runs(measure, key):
+    """Taken in turns, so that a change in the machine's load falls on both alike."""
+    rounds = [[measure(broker) for broker in brokers()] for _ in range(ROUNDS)]
+    return [sorted(runs, key=key)[ROUNDS // 2] for runs in zip(*rounds, strict=True)]
+
+
+@functools.cache
+def rates(count, **flags):
+    """Messages a second, to publish them all and then consume them."""
+
+    def measure(broker):
+        began = broker.cpu_seconds()
+        return *load(broker, flags | {"count": count}), broker.cpu_seconds() - began
+
+    runs = middle_runs(measure, key=lambda run: run[0] + run[1])
+    for name, (publishing, consuming, cpu) in zip(("keyshared", "Pulsar"), runs, strict=True):
+        print(
+            f"  {name}: publishes {count / publishing:,.0f}/s, delivers {count / consuming:,.0f}/s;"
+            f" CPU a message: {cpu / count * 1e6:.1f} µs"
+        )
+    return [count / (publishing + consuming) for publishing, consuming, _ in runs]
+
+
+def compare(what, flags, target=None):
+    ours, theirs = rates(**flags)
+    return report(
+        f"{flags['count']:,} {what}, published then consumed, rate against Pulsar",
+        f"{ours / theirs:.2f} ({ours:,.0f}/s, {theirs:,.0f}/s)",
+        f"at least {target}" if target else "none",
+        not target or ours / theirs >= target,
+    )
+
+
+def batched():
+    return compare("batched by key", BATCHED, target=1)
+
+
+def unbatched():
+    return compare("unbatched", UNBATCHED)
+
+
+def half_load():
+    """Both get half the slower one's batched rate. A batch waits up to 10 ms in the client."""
+    rate = int(min(rates(**BATCHED)) / 2)
+    flags = BATCHED | {"rate": rate, "count": rate * PACED_SECONDS}
+    for broker in brokers():  # Delivering at once is other code than delivering a backlog.
+        load(broker, flags)
+    ours, theirs = middle_runs(lambda broker: load(broker, flags), key=lambda run: run[1])
+    return report(
+        f"latency at {rate:,}/s, batched by key, p99 against Pulsar",
+        f"{ours[1] / theirs[1]:.2f} ({ours[1] * 1e3:.1f} ms, {theirs[1] * 1e3:.1f} ms; "
+        f"p50 {ours[0] * 1e3:.1f} ms, {theirs[0] * 1e3:.1f} ms)",
+        "under 1",
+        ours[1] < theirs[1],
+    )
+
+
+def footprint():
+    """Pulsar ships with a heap of 2 GB that it touches at once, so a lean one is shown too."""
+    ours, theirs = brokers()
+    met = compare_footprints("Pulsar as shipped", ours, theirs, target=0.1)
+    with LeanPulsar.running() as lean:
+        load(lean, BATCHED)
+        return met & compare_footprints("Pulsar with a lean JVM", ours, lean)
+
+
+def compare_footprints(peer, ours, theirs, target=None):
+    # Linux has no peak for the figure that counts a page once, so only ours is a peak.
+    figures = {
+        "memory after load": (ours.peak_megabytes(), theirs.megabytes(), "{:,.0f} MB"),
+        "start on a new folder": (ours.seconds_to_start, theirs.seconds_to_start, "{:.2f} s"),
+    }
+    met = [
+        report(
+            f"{what}, against {peer}",
+            f"{own / other:.3f} ({unit.format(own)}, {unit.format(other)})",
+            f"at most {target}" if target else "none",
+            not target or own / other <= target,
+        )
+        for what, (own, other, unit) in figures.items()
+    ]
+    return all(met)
+
+
+CASES = {case.__name__: case for case in (batched, half_load, unbatched, footprint)}
+
+
+if __name__ == "__main__":
+    with servers:
+        sys.exit(run_cases(CASES, __doc__))
