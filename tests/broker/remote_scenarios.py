@@ -39,7 +39,7 @@ class Scenarios:
     def topic(self):
         return f"topic-{uuid.uuid4().hex}"
 
-    @ours_only  # Pulsar does not pass it every time.
+    @ours_only
     @pytest.mark.parametrize("batching", ["unbatched", "by_key"])
     def test_keys_stay_in_order_while_consumers_come_and_go(self, client, topic, batching):
         chance, history = random.Random(1), History()

@@ -63,3 +63,9 @@ def test_only_the_last_exclusive_producer_may_return_after_a_kill(broker):
         reply = client.ask(Type.PRODUCER, topic="t", topic_epoch=old, **fencing)
         assert reply.body.error == Error.PRODUCER_FENCED
         assert client.produce("t", topic_epoch=new, **fencing).topic_epoch == new
+
+
+def test_an_epoch_that_the_topic_never_had_is_not_adopted(shared_broker):
+    with Client(shared_broker) as client:
+        wanted = {"producer_access_mode": 1, "topic_epoch": 2**64 - 1}
+        assert client.ask(Type.PRODUCER, topic="epochs", **wanted).body.topic_epoch == 0

@@ -132,3 +132,44 @@ def test_a_threshold_compacts_and_so_bounds_a_topic_that_only_readers_use(topic)
     write(topic, [("k", letter * 2**20) for letter in "abcdefghijklmnop"])
     wait_until(lambda: topic.admin("GET", "stats")["storageSize"] < 9 * 2**20)
     wait_until(lambda: [value[:4] for _, value in compacted(topic)] == ["kept", "pppp"])
+
+
+def fill_and_ack(client, *also):
+    """So much that trimming begins."""
+    for _ in range(12):
+        client.ack(client.send(bytes(2**20), partition_key=b"filler"), *also)
+
+
+@ours_only
+def test_a_first_compaction_brings_back_nothing_that_a_deleted_entry_superseded(topic):
+    with Client(topic.broker) as client:
+        client.produce(topic.name)
+        client.subscribe(topic.name, permits=99)
+        _, newer = client.send_all([b"old", b"new"], partition_key=b"a")
+        fill_and_ack(client, newer)
+    topic.compact()
+    assert [key for key, _ in compacted(topic)] == ["filler"]
+
+
+@ours_only
+def test_a_threshold_that_is_taken_away_keeps_nothing(topic):
+    with Client(topic.broker) as client:
+        client.produce(topic.name)
+        client.subscribe(topic.name, permits=99)
+        topic.admin("POST", "compactionThreshold", 2**40)
+        topic.admin("DELETE", "compactionThreshold")
+        fill_and_ack(client)
+    assert topic.admin("GET", "stats")["storageSize"] < 9 * 2**20
+
+
+@ours_only
+@pytest.mark.parametrize("options", [{}, BATCHED], ids=["plain", "batched"])
+def test_a_subscription_that_acks_the_survivors_has_no_backlog(topic, options):
+    write(topic, CHANGES, **options)
+    topic.compact()
+    consumer = topic.subscribe(
+        kind=ConsumerType.Exclusive, is_read_compacted=True, batch_index_ack_enabled=True
+    )
+    for _ in LATEST:
+        consumer.raw.acknowledge(consumer.raw.receive(WAIT))
+    wait_until(lambda: topic.backlog() == 0)

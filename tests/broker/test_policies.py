@@ -1,6 +1,7 @@
 """That each policy is enforced, and what expiry and skipping do to a key."""
 
 import time
+import urllib.error
 
 import pulsar
 import pytest
@@ -119,6 +120,60 @@ def test_retention_by_size(topic, wire, megabytes, kept):
     wire.receive(24)
     wire.ack(*sent)
     assert stored(topic) in (kept or [size])
+
+
+@ours_only
+def test_retention_by_size_goes_by_the_real_sizes(topic, wire):
+    topic.admin("POST", "retention", retention(-1, 3))
+    sent = wire.send_all([bytes(MIB // 2)] * 8 + [b""] * 90)
+    wire.receive(98)
+    wire.ack(*sent)
+    assert 2.4 * MIB < stored(topic) <= 3 * MIB
+
+
+@ours_only
+def test_a_producer_with_a_slow_clock_expires_nothing_of_the_others(topic, wire):
+    for number in range(9):
+        wire.send(b"", **(LONG_AGO if number % 2 == 0 else now()))
+    topic.admin("POST", "subscription/work/expireMessages/60")
+    assert topic.backlog() == 8
+
+
+@ours_only
+def test_a_reader_gets_what_has_expired_and_is_still_kept(topic, wire):
+    wire.send_all([b"%d" % number for number in range(30)], **LONG_AGO)
+    reader = topic.reader(receiver_queue_size=2)
+    topic.admin("POST", "all_subscription/expireMessages/60")
+    assert numbers_in(read_all(reader)) == list(range(30))
+
+
+@ours_only
+def test_a_ttl_frees_a_topic_that_has_no_subscription(topic):
+    with Client(topic.broker) as client:
+        client.produce(topic.name)
+        client.send(bytes(MIB), **LONG_AGO)
+        client.send(b"1", **now())
+    topic.admin("POST", "messageTTL?messageTTL=60")
+    wait_until(lambda: stored(topic) < MIB)
+    assert numbers_in(read_all(topic.reader())) == [1]
+
+
+@ours_only
+def test_a_skip_of_many_steps_lets_none_of_them_out(topic, wire, draining):
+    b, _ = draining
+    wire.send_all([b"skipped"] * 3_000, partition_key=MOVING)
+    wire.send(b"kept", partition_key=MOVING)
+    topic.admin("POST", "subscription/work/skip/3001")
+    assert b.payloads(1) == [b"kept"]
+
+
+@ours_only
+def test_a_policy_about_storage_is_refused_for_a_topic_that_has_none(topic):
+    route = f"non-persistent/public/default/{topic.name}"
+    admin(topic.broker, "PUT", route)
+    with pytest.raises(urllib.error.HTTPError, match="405") as caught:
+        admin(topic.broker, "POST", f"{route}/deduplicationEnabled", True)
+    caught.value.close()
 
 
 def test_a_consumer_gets_no_more_than_the_unacked_limit(topic):

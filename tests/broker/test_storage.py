@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from keyshared.broker.database import VERSION
+from keyshared.broker.database import VERSION, Database
 from keyshared.broker.protocol import AccessMode, Error, SubType, Type
 from tests.broker.clients import admin
 from tests.broker.raw import Client, batch_of, field, sized
@@ -118,17 +118,24 @@ def test_the_disk_stays_bounded_as_messages_are_acked(broker, sub_type, stuck):
     assert backlog(broker, "t") == [b"stuck"] * stuck
 
 
-def test_only_what_every_subscription_has_acked_is_deleted(broker):
+@pytest.mark.parametrize("away", ["first", "second"])
+def test_only_what_every_subscription_has_acked_is_deleted(broker, away):
     payloads = [bytes([number]) * MIB for number in range(12)]
     with Client(broker) as client:
-        client.subscribe("t", "away", consumer_id=1)
+        for name in "first", "second":
+            client.subscribe("t", name, consumer_id=int(name == away), permits=100 * (name != away))
         client.ask(Type.CLOSE_CONSUMER, consumer_id=1)
-        client.subscribe("t", permits=100)
         client.produce("t")
         for payload in payloads:
             client.ack(client.send(payload))
     crash(broker)
-    assert backlog(broker, "t", "away") == payloads
+    assert backlog(broker, "t", away) == payloads
+
+
+def test_each_commit_is_synced(tmp_path):
+    """No kill can show it, since the system keeps what was written. A power cut would."""
+    with contextlib.closing(Database(tmp_path)) as database:
+        assert (database._pragma("synchronous"), database._pragma("fullfsync")) == (2, 1)
 
 
 @needs_prlimit

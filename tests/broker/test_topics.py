@@ -6,7 +6,7 @@ import pulsar
 import pytest
 from pulsar import ConsumerType, InitialPosition, PartitionsRoutingMode, RegexSubscriptionMode
 
-from tests.broker.clients import WAIT, Topic, admin, connect, numbers_in, read_all
+from tests.broker.clients import WAIT, Topic, admin, connect, numbers_in, ours_only, read_all
 from tests.broker.server import wait_until
 
 KEYS = [f"key-{n}" for n in range(30)]
@@ -158,3 +158,22 @@ def test_termination_and_deletion_outlive_a_kill(broker):
         numbers = deleted.publish("k")
         assert numbers_in(read_all(deleted.reader())) == numbers
         assert deleted.receipts[1] > deleted.receipts[0]
+
+
+@ours_only
+def test_the_partitions_of_a_deleted_topic_are_not_made_again_by_its_clients(topic):
+    topic.admin("PUT", "partitions", 2)
+    topic.admin("DELETE", "partitions?force=true")
+    with pytest.raises(pulsar.TopicNotFound):
+        topic.client.create_producer(f"{topic.name}-partition-0")
+    topic.admin("PUT", "partitions", 2)
+    assert topic.publish("k") == topic.subscribe().take()
+
+
+@ours_only
+def test_more_partitions_add_no_subscription_to_the_old_ones(topic):
+    topic.admin("PUT", "partitions", 2)
+    topic.client.subscribe(f"{topic.name}-partition-0", "first only")
+    topic.admin("POST", "partitions", 3)
+    route = f"persistent/public/default/{topic.name}-partition-1/subscriptions"
+    assert admin(topic.broker, "GET", route) == []

@@ -90,12 +90,13 @@ def test_a_cursor_over_a_whole_log():
     assert cursor.open_from(10, 3) == restarted(cursor).open_from(10, 3) == [10, 12, 13]
 
 
-def test_catching_up_finishes_only_what_every_other_cursor_has():
+def test_it_finds_only_what_every_other_cursor_has_finished():
     kept = cursor_over(range(10), finished=[])
     others = [cursor_over(range(10), [0, 2, 3, 5, 8]), cursor_over(range(7), [1, 2, 3, 5])]
     untouched = kept.copy()
-    assert kept.catch_up_with(others, below=10, limit=2) == [2, 3]
-    assert kept.catch_up_with(others, below=5, limit=9) == []
-    assert kept.catch_up_with(others, below=10, limit=9) == [5]
-    assert list(kept.open_positions()) == [0, 1, 4, 6, 7, 8, 9]
+    assert kept.finished_by(others, below=10, limit=2) == [2, 3]
+    assert kept.finished_by(others, below=5, limit=9) == [2, 3]
+    kept.finish_all([2, 3])
+    assert kept.finished_by(others, below=10, limit=9) == [5]
+    assert list(kept.open_positions()) == [0, 1, 4, 5, 6, 7, 8, 9]
     assert list(untouched.open_positions()) == list(range(10))

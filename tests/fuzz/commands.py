@@ -82,7 +82,7 @@ async def _play(script, folder):
             if byte < 180:
                 socket.connection.data_received(_command(pick, socket.connection))
             elif byte < 205:
-                _operate(pick, topics, socket)
+                await _operate(pick, topics, socket)
             else:
                 await (journal.saved() if byte % 2 else asyncio.sleep(0))
             _check_the_books(topics)
@@ -124,7 +124,7 @@ def _command(pick, connection):
             epoch=pick([0, 1]),
             user_provided_producer_name=pick([True, False]),
             producer_access_mode=pick([0, 0, 0, 0, 1, 2, 3]),
-            topic_epoch=pick([None, None, 0]),
+            topic_epoch=pick([None, None, 0, 2**64 - 1]),
             schema=pick([None, None, {"type": 1}, {"type": 4, "schema_data": b'"int"'}]),
         )
     if kind == Type.CLOSE_PRODUCER:
@@ -159,7 +159,7 @@ _WITH_A_CONSUMER = {
 }
 
 
-def _operate(pick, topics, socket):
+async def _operate(pick, topics, socket):
     acts = [socket.abort, socket.connection.pause_writing, socket.connection.resume_writing]
     if not topics.members(name := TopicName.parse("b")):
         acts.append(lambda: topics.create(name, 2))
@@ -172,7 +172,8 @@ def _operate(pick, topics, socket):
             for it in topic.subscriptions.values():
                 acts += [lambda it=it: it.expire(1), lambda it=it: it.skip(pick([1, 99]))] * 2
     with contextlib.suppress(Refusal):
-        pick(acts)()
+        if (pending := pick(acts)()) is not None:
+            await pending
 
 
 def _check_the_books(topics):

@@ -102,8 +102,8 @@ FAULTS = [
     Fault(
         "trimming asks only the first subscription",
         "broker/log.py",
-        "self.kept.catch_up_with(cursors, ",
-        "self.kept.catch_up_with(cursors[:1], ",
+        "self.kept.finished_by(cursors, ",
+        "self.kept.finished_by(cursors[:1], ",
         STORAGE_TESTS,
     ),
     Fault(

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import shutil
 import subprocess
 import sys
@@ -187,3 +188,15 @@ def test_a_pool_runs_the_same_source_again(table, checkpoint):
 
     plain = FileSource(table, key="k")
     assert [pool.run(plain).finished for _ in range(2)] == [5, 5]
+
+
+def test_a_save_syncs_the_new_file_before_it_has_its_name_and_the_folder_after(
+    run, checkpoint, monkeypatch
+):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd), checkpoint.exists())))
+    run()
+    [(file, was_named), (folder, is_named)] = synced
+    assert os.path.samestat(file, checkpoint.stat())
+    assert os.path.samestat(folder, checkpoint.parent.stat())
+    assert (was_named, is_named) == (False, True)

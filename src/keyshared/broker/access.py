@@ -81,9 +81,8 @@ class Producers:
     def _admit(self, producer: Producer) -> None:
         if producer.mode != AccessMode.SHARED:
             saved = self._topic.saved
-            if producer.topic_epoch is None:
-                producer.topic_epoch = 0 if saved.epoch is None else saved.epoch + 1
-            saved.epoch = producer.topic_epoch
+            if saved.epoch is None or producer.topic_epoch != saved.epoch:  # It is not returning.
+                saved.epoch = producer.topic_epoch = 0 if saved.epoch is None else saved.epoch + 1
             self._topic.note_change()
         self.connected[producer.name] = producer
         producer.confirm()

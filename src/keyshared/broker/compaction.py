@@ -48,8 +48,14 @@ class Compaction:
 
     def keep_entries(self) -> Cursor:
         if self.cursor is None:
-            self.cursor, self.new_bytes = self._topic.log.kept.copy(), self._topic.log.size
+            # What lies before a deleted entry may have been superseded by it.
+            log = self._topic.log
+            self.cursor, self.new_bytes = self._topic.cursor_from(log.unbroken_from()), log.size
         return self.cursor
+
+    def release_if_unused(self) -> None:
+        if self.status != "RUNNING" and self._topic.saved.compaction is None:
+            self.cursor = None
 
     def start(self) -> None:
         if self.status != "RUNNING":
@@ -60,11 +66,6 @@ class Compaction:
     def cancel(self) -> None:
         if self._task is not None:
             self._task.cancel()
-
-    def visible_part(self, position: int, unacked: int | None) -> int | None:
-        """The bits of a batch that a compacted read gets, or None for the whole entry."""
-        survivors = self.parts.get(position)
-        return unacked if survivors is None else survivors & (unacked or survivors)
 
     async def _run(self, cursor: Cursor) -> None:
         horizon, scan, start = cursor.end, _Scan(), 0
@@ -84,15 +85,8 @@ class Compaction:
         self._topic.note_compacted()
 
     def _next_positions(self, cursor: Cursor, start: int, horizon: int) -> list[int]:
-        positions, size = [], 0
         candidates = [at for at in cursor.open_from(start, _READ_SIZE) if at < horizon]
-        headers = self._topic.log.headers(candidates)
-        for position in candidates:
-            positions.append(position)
-            size += headers[position].size if position in headers else 0
-            if size >= _READ_BYTES:
-                break
-        return positions
+        return self._topic.log.leading(candidates, _READ_BYTES)
 
 
 class _Scan:

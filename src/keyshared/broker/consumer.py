@@ -135,15 +135,12 @@ class Consumer:
         pieces: list[bytes] = []
         refund = 0
         for position, cost in costs.items():
-            bits = subscription.unacked_parts.get(position)
-            if self.reads_compacted:
-                bits = topic.compaction.visible_part(position, bits)
-            if (data := stored.get(position)) is None or bits == 0:
+            if (data := stored.get(position)) is None:
                 refund += cost
                 continue
             message_id.entryId = position
             message.redelivery_count = subscription.redeliveries.get(position, 0)
-            if bits:
+            if bits := subscription.unacked_parts.get(position):
                 message.ack_set.extend(words_of(bits))
                 refund += cost - bits.bit_count()
             pieces += framed(command, len(data)), data

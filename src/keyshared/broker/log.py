@@ -1,19 +1,29 @@
 """A topic's entries on disk: which there are, when they were published, and which may go."""
 
+import math
 import time
+from bisect import bisect_left
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
 from keyshared.broker.database import Database
 from keyshared.broker.entries import Header, open_entry
-from keyshared.broker.policies import UNLIMITED, Retention
 from keyshared.dispatch.cursor import Cursor
 
 TRIMS_PER_COMMIT = 4_096
 # With no retention, the newest one to two spans of this many bytes stay even when acked. Pulsar
 # keeps its current ledger likewise, and programs that subscribe late rely on it.
 TAIL_SPAN = 4 * 2**20
+_SCAN_BYTES = 4 * 2**20
+
+
+class Keep(NamedTuple):
+    """An acked entry stays while it is younger than this, and the log is no larger than this."""
+
+    seconds: float = math.inf
+    size: float = math.inf
 
 
 class SavedLog(msgspec.Struct):
@@ -51,20 +61,46 @@ class Log:
         found = self._database.first_from(self._id, position)
         return None if found is None else int(open_entry(found[1])[0].publish_time)
 
-    def first_published_from(self, milliseconds: float, start: int = 0) -> int:
-        """Like Pulsar's, this search takes publish times to grow."""
+    def first_published_from(self, milliseconds: float) -> int:
+        """Like Pulsar's, this search takes publish times to grow. So it must not decide a loss."""
 
         def is_earlier(position: int) -> bool:
             published = self.published_at(position)
             return published is not None and published < milliseconds
 
-        low, high = max(start, self.kept.mark), self.kept.end
-        if low >= high or not is_earlier(low):  # The usual answer, when asked every second.
-            return min(low, high)
+        low, high = self.kept.mark, self.kept.end
         while low < high:
             middle = (low + high) // 2
             low, high = (middle + 1, high) if is_earlier(middle) else (low, middle)
         return low
+
+    def leading(self, positions: list[int], size: int) -> list[int]:
+        """As many of these as make up about `size` bytes, and at least one."""
+        headers = self.headers(positions)
+        for count, position in enumerate(positions, 1):
+            size -= headers[position].size if position in headers else 0
+            if size <= 0:
+                return positions[:count]
+        return positions
+
+    def older_than(self, seconds: float, positions: list[int]) -> list[int]:
+        """Those before the first that is younger; or some of them, if they are large."""
+        cutoff = (time.time() - seconds) * 1000
+        if not positions or (self.published_at(positions[0]) or 0) >= cutoff:  # The usual answer.
+            return []
+        stored = self.data(positions := self.leading(positions, _SCAN_BYTES))
+        for count, position in enumerate(positions):
+            if position in stored and open_entry(stored[position])[0].publish_time >= cutoff:
+                return positions[:count]
+        return positions
+
+    def unbroken_from(self) -> int:
+        """No entry from here on has been deleted."""
+        kept = self.kept
+        index = bisect_left(
+            range(count := kept.open_count), kept.end - count, key=lambda at: kept.nth_open(at) - at
+        )
+        return kept.end - count + index
 
     def note_appended(self, end: int, size: int) -> None:
         self.kept.extend_to(end)
@@ -74,25 +110,19 @@ class Log:
         if saved.span_size >= TAIL_SPAN:
             saved.tail_from, saved.span_from, saved.span_size = saved.span_from, end, 0
 
-    def retained_from(self, retention: Retention | None) -> int:
-        """Entries below this may go once they are acked."""
-        if retention is None or not (retention.minutes and retention.megabytes):
-            return self._saved.tail_from
-        start = 0
-        if retention.minutes != UNLIMITED:
-            start = self.first_published_from((time.time() - 60 * retention.minutes) * 1000)
-        if retention.megabytes != UNLIMITED and self.size > (room := retention.megabytes << 20):
-            # By the mean size, since acked entries may lie anywhere among the rest.
-            count = self.kept.open_count
-            start = max(start, self.kept.nth_open(count - count * room // self.size - 1) + 1)
-        return start
+    def removable(self, cursors: list[Cursor], keep: Keep | None) -> list[int]:
+        """The oldest of the entries that all these cursors have finished and that need not stay."""
+        below = self._saved.tail_from if keep is None else self.kept.end
+        acked = self.kept.finished_by(cursors, below, TRIMS_PER_COMMIT)
+        if keep is None or not keep.size:
+            return acked
+        if self.size > keep.size:
+            return self.leading(acked, self.size - int(keep.size))
+        return self.older_than(keep.seconds, acked)
 
-    def trim(self, cursors: list[Cursor], below: int) -> list[int]:
-        """Give up some of the entries under `below` that all these cursors have finished."""
-        trimmed = self.kept.catch_up_with(cursors, below, TRIMS_PER_COMMIT)
-        if trimmed:
-            self.size -= self._database.size_of(self._id, trimmed)
-        return trimmed
+    def trim(self, positions: list[int]) -> None:
+        self.kept.finish_all(positions)
+        self.size -= self._database.size_of(self._id, positions)
 
     def save(self) -> None:
         """Bring the `SavedLog` that it was given up to date."""

@@ -34,7 +34,10 @@ class SingleDelivery(Delivery):
             return
         start = self.read_from
         limit = min(active.permits, READ_SIZE)
-        headers, self.read_from = subscription.read(start, limit, active.reads_compacted)
+        if active.reads_compacted and subscription.drop_superseded(start, limit):
+            subscription.pump_soon()
+            return
+        headers, self.read_from = subscription.read(start, limit)
         for position, header in headers.items():
             if active.permits <= 0:
                 self.read_from = position

@@ -62,7 +62,9 @@ def topic_stats(
         "waitingPublishers": len(topic.producers.waiting),
         "subscriptions": subscriptions,
         "replication": {},
-        "deduplicationStatus": "Enabled" if topic.policies.deduplication else "Disabled",
+        "deduplicationStatus": "Enabled"
+        if topic.policies.deduplication and topic.is_persistent
+        else "Disabled",
         "topicCreationTimeStamp": topic.saved.created_at,
         "lastPublishTimeStamp": _milliseconds(topic.received.last_at),
     }

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import time
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -15,6 +13,7 @@ from keyshared.broker.consumer import Consumer
 from keyshared.broker.delivery import Delivery, Mode
 from keyshared.broker.entries import Header
 from keyshared.broker.meters import Meter
+from keyshared.broker.pace import Pace
 from keyshared.broker.protocol import Error, Refusal, SubType, Wire, bits_of
 from keyshared.broker.shared import SharedDelivery
 from keyshared.broker.single import SingleDelivery
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("keyshared.broker")
 
 CONSUMERS_MAX = 10_000
+DROP_SIZE = 1_000  # Entries that expire or are skipped in one step.
 MIXING_PRODUCERS_MAX = 1_000
 SEEK_PATIENCE = 60.0  # How long a reader's cursor waits for its consumer to return from a seek.
 MIXED_BATCH_WARNING = (
@@ -69,6 +69,7 @@ class Subscription:
         self.sent, self.acks, self.redelivered = Meter(), Meter(), Meter()
         self.expired, self.dropped = Meter(), Meter()
         self._pump_is_due = False
+        self._skips = 0
         self._lapse: asyncio.TimerHandle | None = None
 
     @classmethod
@@ -144,32 +145,36 @@ class Subscription:
         self.redeliveries.clear()
         self.note_change()
 
-    def expire(self, age: float) -> int:
-        """Count as acked the entries older than `age` seconds, and return how many they were."""
-        end = self.topic.log.first_published_from((time.time() - age) * 1000, self.cursor.mark)
-        if count := self._drop_below(end, frees_keys=False):
-            self.expired.add(count)
-        return count
+    async def expire(self, age: float) -> None:
+        """Count the entries older than `age` seconds as acked. A reader still gets them."""
+        pace, log = Pace(), self.topic.log
+        while self.is_durable and (old := log.older_than(age, self.cursor.open_from(0, DROP_SIZE))):
+            self._drop(old, frees_keys=False)
+            self.expired.add(len(old))
+            await pace.breathe()
 
-    def skip(self, count: int) -> None:
+    async def skip(self, count: int) -> None:
         """Count the oldest entries as acked. Their keys move on at once."""
-        is_all = count >= self.cursor.open_count
-        self._drop_below(
-            self.cursor.end if is_all else self.cursor.nth_open(count), frees_keys=True
-        )
+        pace, count = Pace(), min(count, self.cursor.open_count)
+        end = self.cursor.nth_open(count - 1) + 1 if count else 0
+        self._skips += 1  # Or what is about to be skipped would go out as its key is freed.
+        try:
+            while self.delivery is not None and self.cursor.mark < min(
+                end, self.delivery.read_from
+            ):
+                positions = self.cursor.open_from(0, DROP_SIZE)
+                self._drop([each for each in positions if each < end], frees_keys=True)
+                await pace.breathe()
+            self._finish_below(end)
+        finally:
+            self._skips -= 1
+            self._drop([], frees_keys=True)
 
-    def _drop_below(self, end: int, *, frees_keys: bool) -> int:
-        before = self.cursor.open_count
-        if self.cursor.mark >= end and not frees_keys:
-            return 0
+    def _drop(self, positions: list[int], *, frees_keys: bool) -> None:
         if self.delivery is not None:
-            was_read = min(end, self.delivery.read_from).__gt__
-            positions = list(takewhile(was_read, self.cursor.open_positions()))
-            self.finish(self.delivery.withdraw(positions, frees_keys=frees_keys))
-        self._finish_below(end)
-        self.note_change()
+            self._finish_each(self.delivery.withdraw(positions, frees_keys=frees_keys))
+        self.finish(positions)
         self.pump_soon()
-        return before - self.cursor.open_count
 
     # Acks. One for an entry that is unknown, or already acked, or at another consumer is normal.
 
@@ -233,21 +238,29 @@ class Subscription:
 
     # Reading
 
-    def read(
-        self, start: int, limit: int, compacted: bool = False
-    ) -> tuple[dict[int, Header], int]:
+    def read(self, start: int, limit: int) -> tuple[dict[int, Header], int]:
         """The next unacked entries from `start` on, and where to go on from."""
-        survivors = self.topic.compaction.cursor if compacted else None
-        positions = (survivors or self.cursor).open_from(max(start, self.cursor.mark), limit)
+        positions = self.cursor.open_from(start, limit)
         if not positions:
             return {}, start
-        end = positions[-1] + 1
-        if survivors is not None:
-            positions = [each for each in positions if not self.cursor.is_finished(each)]
         headers = self.topic.log.headers(positions)
         if len(headers) < len(positions):
             self.finish(position for position in positions if position not in headers)
-        return headers, end
+        return headers, positions[-1] + 1
+
+    def drop_superseded(self, start: int, limit: int) -> bool:
+        """Count what compaction has dropped as acked, ahead of a read. True if there is more."""
+        compaction = self.topic.compaction
+        if compaction.cursor is None or max(start, self.cursor.mark) >= compaction.horizon:
+            return False
+        gone = self.cursor.finished_by([compaction.cursor], compaction.horizon, 10 * DROP_SIZE)
+        for position in () if gone else self.cursor.open_from(start, limit):
+            if (survivors := compaction.parts.get(position)) is not None:
+                self.unacked_parts[position] = self.unacked_parts.get(position, -1) & survivors
+                if not self.unacked_parts[position]:
+                    gone.append(position)
+        self.finish(gone)
+        return bool(gone)
 
     def note_mixed_batch(self, producer: str) -> None:
         if producer not in self.warnings and len(self.warnings) < MIXING_PRODUCERS_MAX:
@@ -270,7 +283,7 @@ class Subscription:
 
     def _pump(self) -> None:
         self._pump_is_due = False
-        if self.delivery is not None:
+        if self.delivery is not None and not self._skips:
             self.delivery.pump()
         if self.topic.saved.is_terminated and not self.cursor.open_count:
             for consumer in self.consumers:

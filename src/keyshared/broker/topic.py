@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 
 import msgspec
@@ -10,9 +11,10 @@ from keyshared.broker.access import Producers
 from keyshared.broker.compaction import Compaction
 from keyshared.broker.context import Context
 from keyshared.broker.database import State
-from keyshared.broker.log import TRIMS_PER_COMMIT, Log, SavedLog
+from keyshared.broker.log import Keep, Log, SavedLog
 from keyshared.broker.meters import Meter
 from keyshared.broker.names import TopicName
+from keyshared.broker.policies import UNLIMITED
 from keyshared.broker.protocol import Error, Refusal
 from keyshared.broker.subscription import Subscription, decode_parts, encode_parts
 from keyshared.dispatch.cursor import Cursor
@@ -126,6 +128,9 @@ class Topic:
 
     def refresh_policies(self) -> None:
         self.policies = self.context.catalog.policies_of(self.name)
+        if not self.policies.compaction_threshold:
+            self.compaction.release_if_unused()
+        self.note_change()
         for subscription in self.subscriptions.values():
             for consumer in subscription.consumers:
                 consumer.stir()
@@ -145,22 +150,17 @@ class Topic:
             policies.ttl or policies.retention or policies.compaction_threshold
         )
 
-    def keep_up(self) -> None:
+    async def keep_up(self) -> None:
         """Enforce the policies that no event triggers."""
-        policies = self.policies
-        if policies.ttl:
-            for subscription in self.subscriptions.values():
-                subscription.expire(policies.ttl)
-        if policies.compaction_threshold:
+        if ttl := self.policies.ttl:
+            for subscription in list(self.subscriptions.values()):
+                await subscription.expire(ttl)
+        if (threshold := self.policies.compaction_threshold) and not self.is_deleted:
             self.compaction.keep_entries()
-            if self.compaction.new_bytes > policies.compaction_threshold:
+            if self.compaction.new_bytes > threshold:
                 self.compaction.start()
-        if policies.retention:
-            below = self.log.retained_from(policies.retention)
-            if self.log.kept.mark < below and self.log.kept.copy().catch_up_with(
-                self._cursors(), below, 1
-            ):
-                self.note_change()
+        if self._removable():
+            self.note_change()
 
     # Storage
 
@@ -199,27 +199,29 @@ class Topic:
             is_stored = found is not None and found.is_durable
             state.subscriptions[self.id, name] = found.to_bytes() if found and is_stored else None
         self._changed.clear()
-        trimmed = self._trim() if may_trim else []
+        trimmed = self._removable() if may_trim else []
         if trimmed:
+            self.log.trim(trimmed)
             state.trimmed.append((self.id, trimmed))
         self.log.save()
         state.topics[self.id] = str(self.name), msgspec.msgpack.encode(self.saved)
-        return not may_trim or len(trimmed) == TRIMS_PER_COMMIT
+        return not may_trim or bool(trimmed and self._removable())
 
-    def _trim(self) -> list[int]:
-        retention = self.policies.retention
+    def _removable(self) -> list[int]:
+        retention, keep = self.policies.retention, None
         is_subscribed = any(it.is_durable for it in self.subscriptions.values())
-        if retention is None and not is_subscribed and self.saved.compaction is None:
+        if retention is not None and retention.minutes:
+            keep = Keep(60 * _limit(retention.minutes), 2**20 * _limit(retention.megabytes))
+        elif not is_subscribed and self.policies.ttl:
+            keep = Keep(seconds=self.policies.ttl)
+        elif not is_subscribed and retention is None and self.saved.compaction is None:
             return []  # Nothing has been acked or superseded.
-        if retention is None and self.context.journal.failure is not None:
-            return self.log.trim(self._cursors(), self.end)  # The disk is full: the tail goes too.
-        return self.log.trim(self._cursors(), self.log.retained_from(retention))
-
-    def _cursors(self) -> list[Cursor]:
+        elif self.context.journal.failure is not None:
+            keep = Keep(size=0)  # The disk is full, so the tail goes too.
         cursors = [subscription.cursor for subscription in self.subscriptions.values()]
         if self.compaction.cursor is not None or self.policies.compaction_threshold:
             cursors.append(self.compaction.keep_entries())
-        return cursors
+        return self.log.removable(cursors, keep)
 
     def _restore_compaction(self, stored: bytes) -> None:
         saved, compaction = msgspec.msgpack.decode(stored, type=SavedCompaction), self.compaction
@@ -227,3 +229,7 @@ class Topic:
         compaction.cursor.extend_to(self.end)
         compaction.parts, compaction.horizon = decode_parts(saved.parts), saved.horizon
         compaction.new_bytes = self.context.database.size_from(self.id, saved.horizon)
+
+
+def _limit(amount: int) -> float:
+    return math.inf if amount == UNLIMITED else amount

@@ -1,13 +1,13 @@
 """All of a broker's topics: loaded at the start, and made on first use or by an operator."""
 
 import asyncio
-import time
 from collections.abc import Iterator
 
 from keyshared.broker.consumer import Consumer
 from keyshared.broker.context import Context
 from keyshared.broker.database import TOPIC_ID_MAX
 from keyshared.broker.names import TopicName
+from keyshared.broker.pace import paced
 from keyshared.broker.policies import AutoCreation, Policies
 from keyshared.broker.producer import Producer
 from keyshared.broker.protocol import Error, Refusal
@@ -17,7 +17,6 @@ from keyshared.broker.topic import NOT_STORED, Topic
 TOPICS_MAX = 100_000
 PARTITIONS_MAX = 10_000
 UPKEEP_INTERVAL = 1.0
-_UPKEEP_SLICE = 0.01
 
 
 class Topics:
@@ -26,6 +25,7 @@ class Topics:
     def __init__(self, context: Context) -> None:
         self.context = context
         self._catalog = context.catalog
+        self._deleted_parents: dict[TopicName, None] = {}  # Their clients try to come back.
         self._has_chores = asyncio.Event()
         self._has_chores.set()
         by_id = {
@@ -78,7 +78,8 @@ class Topics:
         if count := self.look_up(name, may_create=may_create):
             text = f"{name} has {count} partitions, and a client must use those"
             raise Refusal(Error.NOT_ALLOWED, text)
-        if self.partition_count(name.parent):
+        is_orphan = name.parent != name and name.parent in self._deleted_parents
+        if self.partition_count(name.parent) or is_orphan:
             raise Refusal(Error.TOPIC_NOT_FOUND, f"there is no partition {name}")
         return self._make(name)
 
@@ -92,16 +93,22 @@ class Topics:
         if partitions > PARTITIONS_MAX:
             text = f"a topic can have at most {PARTITIONS_MAX:,} partitions"
             raise Refusal(Error.NOT_ALLOWED, text)
-        self._check_room(partitions - self.partition_count(name))
+        self._check_room(partitions - (before := self.partition_count(name)))
         self._catalog.partitions[str(name)] = partitions
+        self._deleted_parents.pop(name, None)
         self._make_partitions(name, partitions)
-        first, *others = self.members(name)
+        members = self.members(name)
+        first, others = members[0], members[max(before, 1) :]
         for subscription in first.subscriptions.values():  # Or they would miss the first entries.
             for topic in others if subscription.is_durable and first.is_persistent else ():
                 topic.subscribe(subscription.name, 0)
 
     def delete(self, name: TopicName) -> None:
         """With its partitions, policies and schemas. Its clients are sent away."""
+        if self.partition_count(name):
+            self._deleted_parents[name] = None
+            if len(self._deleted_parents) > TOPICS_MAX:
+                del self._deleted_parents[next(iter(self._deleted_parents))]
         for topic in self.members(name):
             del self._by_name[topic.name]
             topic.delete()
@@ -137,14 +144,10 @@ class Topics:
         """Enforce TTL, retention and compaction thresholds. It sleeps while no topic has any."""
         while await self._has_chores.wait():
             self._has_chores.clear()
-            pause_at = time.monotonic() + _UPKEEP_SLICE
-            for topic in self:
+            async for topic in paced(self):
                 if topic.needs_upkeep and not topic.is_deleted:
                     self._has_chores.set()
-                    topic.keep_up()
-                if time.monotonic() > pause_at:
-                    await asyncio.sleep(4 * _UPKEEP_SLICE)
-                    pause_at = time.monotonic() + _UPKEEP_SLICE
+                    await topic.keep_up()
             if self._has_chores.is_set():
                 await asyncio.sleep(UPKEEP_INTERVAL)
 

@@ -69,6 +69,9 @@ class Cursor:
     def finish(self, position: int) -> None:
         self._open.discard(position)
 
+    def finish_all(self, positions: Iterable[int]) -> None:
+        self._open.difference_update(BitMap64(positions))
+
     def finish_below(self, position: int) -> None:
         self._open.remove_range(0, position)
 
@@ -97,14 +100,12 @@ class Cursor:
     def open_from(self, start: int, limit: int) -> list[int]:
         return list(islice(self._open.iter_equal_or_larger(start), limit))
 
-    def catch_up_with(self, others: Iterable[Cursor], below: int, limit: int) -> list[int]:
-        """Finish and return up to `limit` positions under `below` that all others have finished."""
+    def finished_by(self, others: Iterable[Cursor], below: int, limit: int) -> list[int]:
+        """Up to `limit` open positions under `below` that all others have finished."""
         candidates = self._open
         for other in others:
             candidates, below = candidates - other._open, min(below, other._end)
-        positions = list(islice(takewhile(below.__gt__, candidates), limit))
-        self._open.difference_update(BitMap64(positions))
-        return positions
+        return list(islice(takewhile(below.__gt__, candidates), limit))
 
     def copy(self) -> Cursor:
         return Cursor.from_bytes(self.to_bytes())

@@ -6,10 +6,10 @@ import msgspec
 
 from keyshared.broker.guard import Identity
 from keyshared.broker.names import TopicName
+from keyshared.broker.pace import Pace
 from keyshared.broker.policies import Right
 from keyshared.broker.topic import Topic
 from keyshared.broker.topics import Topics
-from keyshared.broker.why.pace import Pace
 
 TOPICS_SHOWN = 100
 

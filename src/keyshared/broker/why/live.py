@@ -5,11 +5,11 @@ import time
 
 from keyshared.broker.consumer import Consumer
 from keyshared.broker.delivery import Mode, selector_for
+from keyshared.broker.pace import Pace
 from keyshared.broker.protocol import SubType
 from keyshared.broker.shared import SharedDelivery
 from keyshared.broker.subscription import Subscription
 from keyshared.broker.why.facts import Cause, Facts, Member, Tally
-from keyshared.broker.why.pace import Pace
 from keyshared.broker.why.search import Search, age_of
 from keyshared.broker.why.stalls import (
     holder_of,

@@ -1,10 +1,7 @@
 """What several areas of the admin API need."""
 
-import asyncio
 import re
-import time
-from collections.abc import AsyncIterator, Iterable
-from typing import TypeVar
+from collections.abc import Iterable
 
 import msgspec
 
@@ -18,19 +15,6 @@ from keyshared.broker.topic import Topic
 ADMIN = "/admin/v2/"
 SUBSCRIPTION = TOPIC + "/subscription/{subscription:[^/]+}"
 PROPERTIES_SIZE_MAX = 2**16  # They are written again with each commit of their owner.
-WORK_SLICE = 0.005
-
-Item = TypeVar("Item")
-
-
-async def paced(items: Iterable[Item]) -> AsyncIterator[Item]:
-    """Lets messages move between the items of a long job, which come from a copy."""
-    pause_at = time.monotonic() + WORK_SLICE
-    for item in list(items):
-        if time.monotonic() > pause_at:
-            await asyncio.sleep(WORK_SLICE / 5)
-            pause_at = time.monotonic() + WORK_SLICE
-        yield item
 
 
 def whole_number(what: str, text: str) -> int:

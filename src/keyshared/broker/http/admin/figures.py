@@ -1,9 +1,10 @@
 """Stats: of a topic, summed over partitions, and of what is stored."""
 
 from keyshared.broker import stats
-from keyshared.broker.http.admin.common import ADMIN, paced
+from keyshared.broker.http.admin.common import ADMIN
 from keyshared.broker.http.admin.lookup import urls_for
 from keyshared.broker.http.routes import TOPIC, Call, HttpError, Routes
+from keyshared.broker.pace import paced
 from keyshared.broker.stats import Figures
 from keyshared.broker.topic import Topic
 

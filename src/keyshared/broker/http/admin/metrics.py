@@ -11,9 +11,9 @@ from prometheus_client.registry import Collector
 
 from keyshared.broker import stats
 from keyshared.broker.catalog import CLUSTER
-from keyshared.broker.http.admin.common import paced
 from keyshared.broker.http.admin.figures import subscriptions_of
 from keyshared.broker.http.routes import Call, Routes
+from keyshared.broker.pace import paced
 from keyshared.broker.policies import Right
 from keyshared.broker.stats import Figures
 from keyshared.broker.topic import Topic

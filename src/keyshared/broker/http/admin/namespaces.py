@@ -8,12 +8,12 @@ from keyshared.broker.http.admin.common import (
     ADMIN,
     check_clusters,
     existing_namespace,
-    paced,
     partitioned_in,
 )
 from keyshared.broker.http.admin.policies import document_of, policies_in
 from keyshared.broker.http.routes import NAMESPACE, Call, HttpError, Routes
 from keyshared.broker.names import TopicName, tenant_of
+from keyshared.broker.pace import paced
 from keyshared.broker.policies import Right
 
 routes = Routes(ADMIN + "namespaces/")
@@ -71,7 +71,7 @@ async def clear_backlog(call: Call) -> None:
     found = call.topics.in_namespace(existing_namespace(call))
     async for subscription in paced(it for topic in found for it in topic.subscriptions.values()):
         if subscription.topic.is_persistent and only in (None, subscription.name):
-            subscription.skip(subscription.cursor.open_count)
+            await subscription.skip(subscription.cursor.open_count)
 
 
 @routes.add("PUT", NAMESPACE + "/unload", Right.ADMIN)

@@ -14,6 +14,7 @@ from keyshared.broker.http.admin.common import (
     check_clusters,
     own_policies,
     policy_scope,
+    stored_members,
     whole_number,
 )
 from keyshared.broker.http.admin.permissions import actions_of, check_roles, rights_in
@@ -198,6 +199,8 @@ async def _get(policy: _Policy, call: Call) -> object:
 
 async def _set(policy: _Policy, call: Call) -> None:
     value: object = await call.body(object)
+    if "topic" in call.request.match_info and policy.name != "schema_compatibility":
+        stored_members(call)
     if policy.name == "ttl" and "messageTTL" in call.request.query:
         value = whole_number("messageTTL", call.request.query["messageTTL"])
     change_policies(call, **{policy.name: policy.parsed(value)})

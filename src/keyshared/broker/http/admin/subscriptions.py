@@ -7,12 +7,12 @@ from keyshared.broker.http.admin.common import (
     SUBSCRIPTION,
     checked_properties,
     existing_namespace,
-    paced,
     single_topic,
     stored_members,
     whole_number,
 )
 from keyshared.broker.http.routes import TOPIC, Call, HttpError, Routes
+from keyshared.broker.pace import paced
 from keyshared.broker.policies import Right
 from keyshared.broker.protocol import unsupported
 from keyshared.broker.subscription import Subscription
@@ -96,27 +96,27 @@ async def set_properties(call: Call) -> None:
 async def skip(call: Call) -> None:
     count = _amount(call, "count")
     single_topic(call)
-    call.subscriptions()[0].skip(count)
+    await call.subscriptions()[0].skip(count)
 
 
 @routes.add("POST", SUBSCRIPTION + "/skip_all", Right.ADMIN)
 async def skip_all(call: Call) -> None:
     async for subscription in paced(_stored(call)):
-        subscription.skip(subscription.cursor.open_count)
+        await subscription.skip(subscription.cursor.open_count)
 
 
 @routes.add("POST", SUBSCRIPTION + "/expireMessages/{age}", Right.ADMIN)
 async def expire(call: Call) -> None:
     age = _amount(call, "age")
     async for subscription in paced(_stored(call)):
-        subscription.expire(age)
+        await subscription.expire(age)
 
 
 @routes.add("POST", TOPIC + "/all_subscription/expireMessages/{age}", Right.ADMIN)
 async def expire_everywhere(call: Call) -> None:
     age, members = _amount(call, "age"), stored_members(call)
     async for subscription in paced(it for topic in members for it in topic.subscriptions.values()):
-        subscription.expire(age)
+        await subscription.expire(age)
 
 
 @routes.add("POST", SUBSCRIPTION + "/resetcursor/{time}", Right.ADMIN)

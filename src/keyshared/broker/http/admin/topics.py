@@ -8,12 +8,12 @@ from keyshared.broker.http.admin.common import (
     ADMIN,
     checked_properties,
     existing_namespace,
-    paced,
     partitioned_in,
     single_topic,
     stored_members,
 )
 from keyshared.broker.http.routes import NAMESPACE, TOPIC, Call, HttpError, Routes
+from keyshared.broker.pace import paced
 from keyshared.broker.policies import Right
 from keyshared.broker.protocol import unsupported
 from keyshared.broker.topic import Topic
