@@ -1,5 +1,6 @@
 """Looks inside a batch, for the keys of its messages."""
 
+import struct
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -14,6 +15,7 @@ from keyshared.broker.protocol import SingleMetadata, Wire
 UNPACKED_BYTES_MAX = 8 * 2**20
 MESSAGES_MAX = 1_000
 
+_SIZE = struct.Struct(">I")
 _NONE, _LZ4, _ZLIB, _ZSTD, _SNAPPY = range(5)
 
 # Each fills the buffer that it is given, and fails rather than outgrow it.
@@ -37,20 +39,18 @@ def batch_members(metadata: Wire, payload: memoryview) -> Iterator[Wire]:
     """
     if not metadata.HasField("num_messages_in_batch") or metadata.encryption_keys:
         return
-    rest = unpack(metadata, payload)
+    data, start = bytes(unpack(metadata, payload)), 0
+    read_size, parse, end = _SIZE.unpack_from, SingleMetadata.FromString, len(data)
     for _ in range(metadata.num_messages_in_batch):
-        body_start = 4 + int.from_bytes(rest[:4])
-        if body_start > len(rest):
-            return
         try:
-            single = SingleMetadata.FromString(bytes(rest[4:body_start]))
-        except DecodeError:
+            body_start = start + 4 + read_size(data, start)[0]
+            single = parse(data[start + 4 : body_start])
+        except (struct.error, DecodeError):
             return
-        body_end = body_start + single.payload_size
-        if not single.HasField("payload_size") or not body_start <= body_end <= len(rest):
+        start = body_start + single.payload_size  # A missing size reads as -1.
+        if not body_start <= start <= end:
             return
         yield single
-        rest = rest[body_end:]
 
 
 def unpack(metadata: Wire, packed: memoryview) -> memoryview:

@@ -155,7 +155,7 @@ _STRUCTURES = {
         16 schema_version bytes, 17 partition_key_b64_encoded bool, 18 ordering_key bytes,
         19 deliver_at_time i64, 25 null_value bool, 26 uuid bytes, 27 num_chunks_from_msg i32,
         29 chunk_id i32""",
-    "SingleMetadata": """2 partition_key bytes, 3 payload_size i32,
+    "SingleMetadata": """2 partition_key bytes, 3 payload_size i32=-1,
         6 partition_key_b64_encoded bool, 7 ordering_key bytes""",
 }
 
