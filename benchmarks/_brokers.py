@@ -1,5 +1,6 @@
 """The brokers that are measured, each a process on 127.0.0.1, and a load from Go."""
 
+import compileall
 import contextlib
 import functools
 import os
@@ -85,6 +86,8 @@ class Keyshared(Broker):
     subscription_type = "KeyShared"
 
     def command(self):
+        # As pip does for a wheel. With PYTHONDONTWRITEBYTECODE, each start would compile it all.
+        compileall.compile_dir(ROOT / "src/keyshared", quiet=1)
         flags = ["--data", self.folder / "data", "--port", str(self.port)]
         return [sys.executable, "-m", "keyshared", "serve", *flags]
 
