@@ -6,7 +6,7 @@ import json
 import warnings
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from keyshared.broker.catalog import Schema
 from keyshared.broker.policies import Compatibility
@@ -66,12 +66,15 @@ def check_evolution(earlier: Sequence[Schema], new: Schema, strategy: Compatibil
 
 def _cannot_read(reader: Schema, writer: Schema) -> str:
     from avro.compatibility import ReaderWriterCompatibilityChecker
+    from avro.errors import AvroException
 
     checker = ReaderWriterCompatibilityChecker()  # type: ignore[no-untyped-call]
     try:
         result = checker.get_compatibility(_parsed(reader), _parsed(writer))
     except RecursionError:
         return "it is nested too deeply"
+    except AvroException as error:
+        return str(error)[:1_000]
     if not result.incompatibilities:
         return ""
     kinds = sorted({kind.name.replace("_", " ") for kind in result.incompatibilities})
@@ -83,9 +86,25 @@ def _parsed(schema: Schema) -> avro.schema.Schema:
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            return avro.schema.parse(schema.data.decode(), validate_names=False)
+            text = json.dumps(_with_full_aliases(json.loads(schema.data), ""))
+            return avro.schema.parse(text, validate_enum_symbols=False, validate_names=False)
     except Exception as error:  # The library raises many kinds.
         raise _refusal(f"the schema's definition is not valid: {str(error)[:500]}") from None
+
+
+def _with_full_aliases(node: Any, namespace: str) -> Any:
+    """A short alias of a type is in that type's namespace, which the library overlooks."""
+    if isinstance(node, list):
+        return [_with_full_aliases(each, namespace) for each in node]
+    if not isinstance(node, dict):
+        return node
+    if node.get("type") in ("record", "enum", "fixed"):
+        namespace = node["name"].rpartition(".")[0] or node.get("namespace", namespace)
+        if namespace and "aliases" in node:
+            node["aliases"] = [it if "." in it else f"{namespace}.{it}" for it in node["aliases"]]
+    for part in node.keys() & {"type", "fields", "items", "values"}:
+        node[part] = _with_full_aliases(node[part], namespace)
+    return node
 
 
 def _refusal(text: str) -> Refusal:

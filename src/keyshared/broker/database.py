@@ -92,6 +92,9 @@ class Database:
         return sqlite3.connect(self.name, isolation_level=None, check_same_thread=False)
 
     def _prepare(self) -> None:
+        if sqlite3.sqlite_version_info < (3, 32):  # Older ones take only 999 values in a statement.
+            raise StorageError(f"the broker needs SQLite 3.32, and has {sqlite3.sqlite_version}")
+        self._writer.execute("SELECT * FROM json_each('[]')")  # Some builds lack it.
         is_new = not self._writer.execute("SELECT 1 FROM sqlite_master").fetchall()
         if not is_new and self._pragma("application_id") != _APPLICATION_ID:
             raise StorageError(f"{self.name} is not a keyshared database; choose another folder")

@@ -119,8 +119,12 @@ class Link(asyncio.Protocol, ABC):
             self._transport.close()
         elif not self._transport.is_closing():
             self._has_sent_all = True
-            self._transport.write_eof()
-            self._transport.resume_reading()
+            try:
+                self._transport.write_eof()
+            except OSError:  # The client reset it while we were not reading.
+                self.abort()
+            else:
+                self._transport.resume_reading()
 
     def abort(self) -> None:
         self._transport.abort()

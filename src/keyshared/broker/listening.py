@@ -81,7 +81,9 @@ def bind(host: str, port: int) -> socket.socket:
             host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
         )
         family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-        return socket.create_server(address[:2], family=family, backlog=1_024)
+        with socket.create_server(address[:2], family=family, backlog=1_024) as listener:
+            # asyncio turns Nagle's delay off only for a socket that names its protocol.
+            return socket.socket(family, proto=socket.IPPROTO_TCP, fileno=listener.detach())
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else error

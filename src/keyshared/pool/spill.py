@@ -3,8 +3,11 @@
 import contextlib
 import os
 import sqlite3
+import sys
 import tempfile
 import threading
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 SPILL_LIMIT = 8 * 2**30
@@ -16,8 +19,16 @@ class SpillError(OSError):
     """The table is full, or its disk is, or it cannot be read."""
 
 
+class _Connection(sqlite3.Connection):
+    unlink: Callable[[], object]
+
+    def close(self) -> None:
+        super().close()
+        self.unlink()
+
+
 class Spill:
-    """The file exists only while it has rows, and has no name, so a crash leaves nothing behind."""
+    """The file exists only while it has rows. On Linux it has no name, and outlives no crash."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -78,9 +89,13 @@ def _create() -> sqlite3.Connection:
     descriptor, path = tempfile.mkstemp(prefix="keyshared-spill-")
     try:
         os.close(descriptor)
-        database = sqlite3.connect(path, check_same_thread=False)
-    finally:
+        database = sqlite3.connect(path, check_same_thread=False, factory=_Connection)
+    except BaseException:
         Path(path).unlink()
+        raise
+    database.unlink = weakref.finalize(database, Path(path).unlink, missing_ok=True)
+    if sys.platform != "darwin":  # Apple's SQLite gives up on a file that has lost its name.
+        database.unlink()
     try:
         database.executescript(f"""
             PRAGMA page_size = {_PAGE_SIZE};

@@ -1,14 +1,19 @@
 """Settings that are refused, and brokers that cannot be used."""
 
+import contextlib
 import logging
 import socket
+import threading
 import time
 import traceback
 
 import pytest
+from confluent_kafka import Producer
 
 from keyshared import Pool
 from keyshared.sources import KafkaSource, SourceError
+from keyshared.sources.kafka.client import Client
+from keyshared.sources.kafka.config import client_config
 from tests.peers.jvm import free_ports
 from tests.pool.support import PATIENCE, running
 from tests.sources.kafka.support import Recorder, consume, counting
@@ -143,3 +148,12 @@ def test_a_missing_topic_is_named(kafka, refusal):
 
 def test_a_pattern_that_is_not_valid_is_named(mock_address, refusal):
     assert "pattern is not valid: '^orders('" in refusal(mock_address, ["^orders("])
+
+
+def test_a_distant_cluster_is_waited_for():
+    host = Producer({"test.mock.num.brokers": 1, "test.mock.broker.rtt": 550, "log_level": 2})
+    (broker,) = host.list_topics("orders", PATIENCE).brokers.values()
+    client = Client(client_config(f"{broker.host}:{broker.port}", "billing", {}), print)
+    with contextlib.closing(client.consumer):
+        client.connect(["orders"], threading.Event())
+        assert client.fault is None

@@ -16,7 +16,7 @@ from keyshared.sources.errors import SourceError
 CONNECT_PATIENCE = 10.0
 REFUSED_PATIENCE = 3.0  # Once every server has refused.
 WARNING_INTERVAL = 60.0  # Between two warnings of one kind.
-_METADATA_TIMEOUT = 0.5
+_FIRST_TIMEOUT, _LONGEST_TIMEOUT = 0.5, 3.5  # For one request.
 
 _LOGIN_FAULTS = {KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED}
 _LASTING_FAULTS = {
@@ -72,11 +72,13 @@ class Client:
 
     def connect(self, topics: list[str], closing: threading.Event) -> None:
         """Return once the cluster has answered that the topics are there."""
-        began = time.monotonic()
+        began, timeout = time.monotonic(), _FIRST_TIMEOUT
         for topic in topics:
-            while not self._finds(topic) and not closing.is_set():
+            while not self._finds(topic, timeout) and not closing.is_set():
                 self.consumer.poll(0)
                 self._give_up_if_hopeless(time.monotonic() - began)
+                # Each try is a new request, so a slow cluster needs longer ones.
+                timeout = min(2 * timeout, _LONGEST_TIMEOUT)
             began = time.monotonic()
         self._is_connected = True
 
@@ -102,11 +104,11 @@ class Client:
             self._warned_at[kind] = now
             log.warning("%s", self._error(text))
 
-    def _finds(self, topic: str) -> bool:
+    def _finds(self, topic: str, timeout: float) -> bool:
         is_pattern = topic.startswith("^")
         try:
             found = self.consumer.list_topics(
-                "__consumer_offsets" if is_pattern else topic, timeout=_METADATA_TIMEOUT
+                "__consumer_offsets" if is_pattern else topic, timeout=timeout
             )
         except KafkaException:
             return False
