@@ -10,8 +10,8 @@ import itertools
 import sys
 
 from _brokers import Keyshared, load_with_go
-from _pulsar import LeanPulsar, ShippedPulsar
 from _running import ROUNDS, report, run_cases
+from _standalone import LeanPulsar, ShippedPulsar
 
 BATCHED = {"count": 500_000, "batched": True, "keys": 20}  # About 50 messages to a batch.
 UNBATCHED = {"count": 100_000}
