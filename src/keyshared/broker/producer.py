@@ -58,8 +58,9 @@ class Producer:
         self.last_sequence: int | None = None  # Known once it has been told that it may send.
         self._has_failed = False
         self._has_been_logged = False
-        self._receipt = Command(type=Type.SEND_RECEIPT.value)
-        self._receipt.send_receipt.producer_id = self.id
+        # Its parts are kept too, since protobuf would build an object at each look.
+        self._receipt = Command(type=Type.SEND_RECEIPT.value, send_receipt={"producer_id": self.id})
+        self._receipt_parts = self._receipt.send_receipt, self._receipt.send_receipt.message_id
 
     # Coming and going
 
@@ -158,10 +159,10 @@ class Producer:
             position = 0
         elif position is None:
             return self._refuse_send(weight, sequence, self._storage_refusal())
-        receipt = self._receipt.send_receipt
+        receipt, message_id = self._receipt_parts
         receipt.sequence_id, receipt.highest_sequence_id = sequence, highest
-        receipt.message_id.ledgerId = -1 if position < 0 else self.topic.id
-        receipt.message_id.entryId = position
+        message_id.ledgerId = -1 if position < 0 else self.topic.id
+        message_id.entryId = position
         self.link.send(framed(self._receipt))
         return self.link.release(weight)
 

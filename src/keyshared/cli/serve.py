@@ -106,6 +106,8 @@ def serve(
     if (tls_cert is None) != (tls_key is None):
         raise CommandError("--tls-cert and --tls-key need each other")
 
+    # Imports and requests both make many objects and almost no cycles.
+    gc.set_threshold(20_000)
     from keyshared.broker.extra import check_extra
 
     try:
@@ -166,9 +168,7 @@ def _prepare_process() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     # The thread that writes needs the GIL only for moments, and receipts wait while it waits.
     sys.setswitchinterval(0.0005)
-    # Requests make many short-lived objects and almost no cycles.
     gc.freeze()
-    gc.set_threshold(20_000)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _OPEN_FILES_WANTED:
         wanted = _OPEN_FILES_WANTED if hard < 0 else min(hard, _OPEN_FILES_WANTED)
