@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+import time
 
 ROUNDS = 3
 
@@ -24,5 +25,7 @@ def run_cases(cases, description):
     names = parser.parse_args().cases or list(cases)
     if unknown := [name for name in names if name not in cases]:
         parser.error(f"no case is named {unknown[0]}; choose from {', '.join(cases)}")
+    began = time.perf_counter()
     met = [cases[name]() for name in names]
+    print(f"That took {time.perf_counter() - began:.0f} s.")
     return 0 if all(met) else 1

@@ -1,7 +1,8 @@
 """The broker's speed beside pulsar-lite's, and its start-up time and memory. Needs Linux.
 
-Both brokers get the official Python client with the same settings. The cases go_client and backlog
-need Go. Name the cases to run, or none for all. The exit status is 1 if a target is missed.
+Both brokers get the official Python client with the same settings. Only ours syncs to disk before a
+receipt. The cases go_client and backlog need Go. Name the cases to run, or none for all. The exit
+status is 1 if a target is missed.
 """
 
 import contextlib

@@ -14,7 +14,7 @@ from _running import ROUNDS, report, run_cases
 from _standalone import LeanPulsar, ShippedPulsar
 
 BATCHED = {"count": 500_000, "batched": True, "keys": 20}  # About 50 messages to a batch.
-UNBATCHED = {"count": 100_000}
+UNBATCHED = {"count": 50_000}
 WARM_UP_ROUNDS = 4
 PACED_SECONDS = 5
 
