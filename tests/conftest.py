@@ -8,6 +8,15 @@ import pytest
 from tests.peers import running_kafka, running_pulsar
 from tests.peers.jvm import TOOLS
 
+# Here, so that it comes before any test imports one of them.
+pytest.register_assert_rewrite(
+    "tests.broker.remote_scenarios",
+    "tests.broker.why.scene",
+    "tests.cli.driver",
+    "tests.sources.churn",
+    "tests.sources.kafka.support",
+)
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "peers: needs a real Kafka or Pulsar")

@@ -16,8 +16,6 @@ import pytest
 
 from tests.broker.server import PATIENCE
 
-pytest.register_assert_rewrite("tests.broker.remote_scenarios")
-
 BUILD = Path(__file__).parents[2] / "build" / "clients"
 
 

@@ -1,8 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.cli.driver")
-
-from tests.cli.driver import Folder  # noqa: E402
+from tests.cli.driver import Folder
 
 
 @pytest.fixture

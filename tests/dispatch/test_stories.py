@@ -53,7 +53,8 @@ class Stage:
         return self.sent()
 
     def advance(self, now):
-        self.dispatcher.advance(now)
+        while self.dispatcher.advance_one(now):
+            pass
         return self.sent()
 
     def sent(self):

@@ -156,7 +156,8 @@ class World:
     def tick(self):
         self.now += self.random.random() * 2
         self.paused_until = {lane: t for lane, t in self.paused_until.items() if t > self.now}
-        self.dispatcher.advance(self.now)
+        while self.dispatcher.advance_one(self.now):
+            pass
         timers = [until for until in self.paused_until.values() if until < math.inf]
         self.demand(self.dispatcher.next_wake() == min(timers, default=None), "a wrong wake time")
 

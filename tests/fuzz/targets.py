@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from keyshared.broker.batches import batch_members
+from keyshared.broker.batches import batch_messages
 from keyshared.broker.entries import open_entry, read_entry
 from keyshared.broker.frames import FrameReader
 from keyshared.broker.protocol import Refusal, Type, Violation
@@ -48,7 +48,7 @@ def frames(data):
 def batches(data):
     with contextlib.suppress(Refusal, Violation):
         header, stored = read_entry(data)
-        assert len(list(batch_members(*open_entry(stored)))) <= header.messages
+        assert len(list(batch_messages(*open_entry(stored)))) <= header.messages
 
 
 def checkpoints(data):

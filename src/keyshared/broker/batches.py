@@ -28,10 +28,10 @@ _FILLERS: dict[int, Callable[[memoryview, bytearray], int]] = {
 
 def batch_keys(metadata: Wire, payload: memoryview) -> Iterator[bytes | None]:
     """The keys of a batch's first `MESSAGES_MAX` messages, in order; None stands for no key."""
-    return map(own_key, islice(batch_members(metadata, payload), MESSAGES_MAX))
+    return map(own_key, islice(batch_messages(metadata, payload), MESSAGES_MAX))
 
 
-def batch_members(metadata: Wire, payload: memoryview) -> Iterator[Wire]:
+def batch_messages(metadata: Wire, payload: memoryview) -> Iterator[Wire]:
     """The metadata of each message in a batch.
 
     Never raises. It ends where the batch cannot be read any further: at once if the entry is no

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
-from keyshared.broker.batches import batch_members
+from keyshared.broker.batches import batch_messages
 from keyshared.broker.entries import open_entry
 from keyshared.broker.protocol import Wire
 from keyshared.dispatch.cursor import Cursor
@@ -100,7 +100,7 @@ class _Scan:
     def add(self, position: int, data: bytes, still_there: int | None) -> None:
         metadata, payload = open_entry(data)
         if metadata.HasField("num_messages_in_batch"):
-            members = list(batch_members(metadata, payload))
+            members = list(batch_messages(metadata, payload))
             if len(members) < metadata.num_messages_in_batch:
                 return self._opaque.append(position)
             self._sizes[position] = len(members)

@@ -2,6 +2,8 @@
 
 from importlib.util import find_spec
 
+from keyshared._text import how_to_install
+
 _PACKAGES = {
     "aiohttp": "aiohttp",
     "avro": "avro",
@@ -18,7 +20,7 @@ def check_extra(user: str) -> None:
     if missing := [package for module, package in _PACKAGES.items() if not _exists(module)]:
         raise ImportError(
             f"{user} needs the broker extra ({', '.join(missing)} not found): "
-            "in keyshared's folder, run pip install '.[broker]'"
+            + how_to_install("broker")
         )
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from keyshared._addresses import host_and_port
 from keyshared.broker.frames import MESSAGE_SIZE_MAX
 from keyshared.broker.names import checked_name
 from keyshared.broker.protocol import Error, Refusal, Type, Wire, unsupported
@@ -79,5 +80,4 @@ def schema(session: Session, request: Wire) -> None:
 
 
 def url_of(scheme: str, address: tuple[Any, ...]) -> str:
-    host, port = address[:2]
-    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    return f"{scheme}://{host_and_port(*address[:2])}"

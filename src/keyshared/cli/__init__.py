@@ -23,10 +23,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(run)
+app.command(short_help="Handle a file or a topic in parallel, in order for each key.")(run)
 app.command(cls=RingCommand)(ring)
 app.command()(serve)
-app.command()(why)
+app.command(short_help="Say why a key is not moving, and what to do.")(why)
 
 
 def _show_version(asked: bool) -> None:

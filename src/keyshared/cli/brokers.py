@@ -31,7 +31,7 @@ _COMMON_VALUE = re.compile(
 )
 
 
-class Broker:
+class BrokerSettings:
     def __init__(self, url: BrokerUrl, config: str | None) -> None:
         self._url = url
         self._settings = [] if config is None else read_properties(config)

@@ -10,8 +10,8 @@ from typing import Any
 
 from keyshared import Message
 from keyshared.cli.handler import load_handler
+from keyshared.cli.screen import Screen
 from keyshared.cli.status import CommandError
-from keyshared.cli.terminal import Screen
 from keyshared.pool.settings import is_async
 
 _STDOUT, _STDERR = 1, 2

@@ -5,8 +5,9 @@ import traceback
 from pathlib import Path
 
 from keyshared import Lane, Message, Skip
+from keyshared._text import shorten
 from keyshared.cli.shell import ShellError
-from keyshared.cli.terminal import quote_key, shorten
+from keyshared.cli.terminal import quote_key
 from keyshared.pool.errors import UnreadableRecord
 from keyshared.pool.processes import RemoteTraceback
 

@@ -10,24 +10,27 @@ from typing import Any, Literal
 import msgspec
 
 from keyshared import Balanced, HandlerError, HashRing, Message, Pool, Retry, Selector, Stats
+from keyshared._text import shorten
 from keyshared.cli import shell
 from keyshared.cli.broker_url import BrokerUrl
-from keyshared.cli.brokers import Broker
+from keyshared.cli.brokers import BrokerSettings
 from keyshared.cli.children import ChildHandler, relay_prints
 from keyshared.cli.failures import describe_error, describe_failure, name_message
 from keyshared.cli.handler import load_handler
 from keyshared.cli.progress import share_done, show_progress
-from keyshared.cli.replay import ReplaySource, holds_broker_letters
 from keyshared.cli.report import write_report
 from keyshared.cli.results import ResultWriter
+from keyshared.cli.screen import Screen
 from keyshared.cli.signals import StopOnSignals
 from keyshared.cli.status import CommandError, Status
 from keyshared.cli.stuck import StuckKeys
 from keyshared.cli.tally import KeyTally
-from keyshared.cli.terminal import Screen, say, shorten
+from keyshared.cli.terminal import say
 from keyshared.pool.source import Source
 from keyshared.sources import FileSource, SourceError
-from keyshared.sources.dead_letters import DeadLetterFile, as_json, record_of
+from keyshared.sources.dead_letters import DeadLetterFile
+from keyshared.sources.letters import as_json, record_of
+from keyshared.sources.replay import ReplaySource, holds_broker_letters
 
 _SELECTORS: dict[str, Callable[[], Selector[Any]]] = {"ring": HashRing, "balanced": Balanced}
 _FAILURES_NAMED = 10
@@ -66,7 +69,7 @@ def run_job(job: Job) -> Status:
     results = ResultWriter(screen)
     screen.capture_prints()
 
-    broker = None if job.url is None else Broker(job.url, job.config)
+    broker = None if job.url is None else BrokerSettings(job.url, job.config)
     hide_values = str if broker is None else broker.hide_values
     _show_warnings(hide_values)
     try:

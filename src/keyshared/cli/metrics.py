@@ -8,9 +8,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from keyshared import Lane, Pool
+from keyshared._addresses import host_and_port
+from keyshared._text import printable, shorten
 from keyshared.cli.status import CommandError
 from keyshared.cli.stuck import StuckKeys
-from keyshared.cli.terminal import printable, say, shorten
+from keyshared.cli.terminal import say
 
 _KEYS_AT_ONCE = 10
 _KEYS_IN_A_RUN = 1_000  # Prometheus keeps a series long after its last sample.
@@ -26,20 +28,18 @@ def serve_metrics(host: str, port: int, pool: Pool, stuck: StuckKeys) -> Iterato
         server, _ = start_http_server(port, host, registry)
     except (OSError, UnicodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "that is not a host name"
-        raise CommandError(f"cannot serve metrics on {_address(host, port)}: {cause}") from None
+        raise CommandError(
+            f"cannot serve metrics on {host_and_port(host, port)}: {cause}"
+        ) from None
     # A scraper that hangs up is no reason for a traceback.
     server.handle_error = lambda request, client_address: None  # type: ignore[method-assign]
     if port == 0:
-        say(f"metrics are at http://{_address(host, server.server_port)}/metrics")
+        say(f"metrics are at http://{host_and_port(host, server.server_port)}/metrics")
     with server:
         try:
             yield
         finally:
             server.shutdown()
-
-
-def _address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _label(key: object) -> str:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 from keyshared import Lane, Pool, Stats
+from keyshared._text import count_of, printable
 from keyshared.cli.failures import describe_error, name_message
+from keyshared.cli.screen import Screen
 from keyshared.cli.signals import GRACE, StopOnSignals
 from keyshared.cli.stuck import StuckKeys
-from keyshared.cli.terminal import Screen, count_of, printable, quote_key, say
+from keyshared.cli.terminal import quote_key, say
 
 _REDRAW_INTERVAL = 0.2
 _KEYS_DRAWN = 5

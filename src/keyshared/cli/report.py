@@ -1,8 +1,9 @@
 """The report that closes a run."""
 
 from keyshared import Stats
+from keyshared._text import count_of
 from keyshared.cli.tally import KeyTally
-from keyshared.cli.terminal import count_of, quote_key, write_line
+from keyshared.cli.terminal import quote_key, write_line
 
 _KEYS_NAMED = 5
 

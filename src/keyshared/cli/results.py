@@ -11,9 +11,9 @@ import msgspec
 
 from keyshared import Message
 from keyshared.cli.failures import name_message
+from keyshared.cli.screen import Screen
 from keyshared.cli.status import CommandError
-from keyshared.cli.terminal import Screen
-from keyshared.sources.dead_letters import as_json
+from keyshared.sources.letters import as_json
 
 _STDOUT, _STDERR = 1, 2
 # JSON escapes the controls below U+0020. A terminal also obeys U+0080 to U+009F.

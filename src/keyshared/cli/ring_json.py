@@ -3,7 +3,8 @@
 import json
 
 from keyshared import Range
-from keyshared.cli.ring_survey import SIZE, Member, State, Survey, slots_in
+from keyshared.cli.ring_survey import Member, State, Survey, slots_in
+from keyshared.selection.ring import SIZE
 
 
 def as_json(survey: Survey) -> str:

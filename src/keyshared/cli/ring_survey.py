@@ -10,11 +10,9 @@ from typing import Literal, NamedTuple
 from keyshared import HashRing, Range, Snapshot
 from keyshared.cli.status import CommandError
 from keyshared.cli.terminal import quote_key
+from keyshared.selection.ring import POINTS, SIZE
 
 Action = Literal["add", "remove"]
-
-POINTS = 100
-SIZE = 65535
 
 
 class Member(NamedTuple):

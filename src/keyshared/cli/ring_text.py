@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
 
-from keyshared.cli.ring_survey import POINTS, SIZE, Member, State, Survey, slots_in
-from keyshared.cli.terminal import count_of
+from keyshared._text import count_of
+from keyshared.cli.ring_survey import Member, State, Survey, slots_in
+from keyshared.selection.ring import POINTS, SIZE
 
 _COLLISIONS_SHOWN = 5
 _WAITERS_SHOWN = 3

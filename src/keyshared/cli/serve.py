@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import ipaddress
 import logging
 import resource
 import signal
@@ -14,6 +13,7 @@ from typing import Annotated
 
 from typer import Option
 
+from keyshared._addresses import is_loopback
 from keyshared.cli.status import CommandError
 
 log = logging.getLogger("keyshared.broker")
@@ -94,7 +94,7 @@ def serve(
         if value is not None and value < 1:
             raise CommandError(f"{flag} must be 1 or more, not {value}")
     host = "127.0.0.1" if host == "localhost" else host
-    if not _is_loopback(host) and token_key is None and not allow_unauthenticated:
+    if not is_loopback(host) and token_key is None and not allow_unauthenticated:
         raise CommandError(
             f"--host {host!r} is not a loopback address, and the broker has no authentication; "
             "add --token-key, or --allow-unauthenticated if its network is trusted"
@@ -146,7 +146,7 @@ def serve(
         await server.serve(options, announce, stop)
 
     _prepare_process()
-    if options.tokens and not options.tls and not _is_loopback(host):
+    if options.tokens and not options.tls and not is_loopback(host):
         log.warning("tokens will cross the network in the clear; add --tls-cert and --tls-key")
     if options.tokens and not grant:
         log.warning("with no --grant, only roles that were granted rights earlier have any")
@@ -155,13 +155,6 @@ def serve(
             runner.run(until_a_signal())
     except (StorageError, ListenError) as error:
         raise CommandError(str(error)) from error
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _prepare_process() -> None:

@@ -9,9 +9,10 @@ from typing import cast
 import msgspec
 
 from keyshared import Message
+from keyshared._text import how_it_ended
 from keyshared.cli.terminal import write_line
 from keyshared.pool.keys import key_bytes
-from keyshared.sources.dead_letters import record_of
+from keyshared.sources.letters import record_of
 
 OUTPUT_LIMIT = 16 * 2**20
 KEY_LIMIT = 100_000  # Linux refuses an environment variable of 128 KiB.
@@ -147,13 +148,9 @@ class _Call(asyncio.SubprocessProtocol):
         if self._status:
             if len(stderr) > _STDERR_QUOTED:
                 stderr = "..." + stderr[-_STDERR_QUOTED:]
-            raise ExitError(_ending(self._status) + (f": {stderr}" if stderr else ""))
+            raise ExitError(
+                f"the command {how_it_ended(self._status)}" + (f": {stderr}" if stderr else "")
+            )
         for line in stderr.splitlines():
             write_line(line.expandtabs())
         return self._stdout.decode(errors="backslashreplace").rstrip("\r\n") or None
-
-
-def _ending(status: int) -> str:
-    if status > 0:
-        return f"the command exited with status {status}"
-    return f"the command was ended by signal {-status} ({signal.strsignal(-status)})"

@@ -9,8 +9,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from keyshared._text import printable
 from keyshared.cli.status import CommandError
-from keyshared.cli.terminal import check_utf8, print_lines, printable
+from keyshared.cli.terminal import check_utf8, print_lines
 
 
 def why(
@@ -50,10 +51,10 @@ def why(
 
     import msgspec
 
-    from keyshared.cli.why_http import Broker, read_token
+    from keyshared.cli.why_http import HttpClient, read_token
     from keyshared.cli.why_questions import ask
 
-    answer = ask(Broker(url, read_token(token_file), ca_file), topic, subscription, raw_key)
+    answer = ask(HttpClient(url, read_token(token_file), ca_file), topic, subscription, raw_key)
     if wants_json:
         print_lines([json.dumps(msgspec.to_builtins(answer), indent=2)])
         return

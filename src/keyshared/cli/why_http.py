@@ -1,7 +1,6 @@
 """A small HTTP client for `why`. It bounds what it reads, and keeps the token to one server."""
 
 import http.client
-import ipaddress
 import os
 import re
 import ssl
@@ -14,6 +13,8 @@ from urllib.parse import urljoin, urlsplit
 
 import msgspec
 
+from keyshared._addresses import host_and_port, is_loopback
+from keyshared._text import as_saved
 from keyshared.cli.status import CommandError
 
 PATIENCE = 30.0
@@ -47,8 +48,7 @@ class _Origin(NamedTuple):
     port: int
 
     def __str__(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{self.scheme}://{host}:{self.port}"
+        return f"{self.scheme}://{host_and_port(self.host, self.port)}"
 
     @classmethod
     def of(cls, url: str) -> "_Origin | None":
@@ -63,13 +63,10 @@ class _Origin(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return is_loopback(self.host)
 
 
-class Broker:
+class HttpClient:
     """No error quotes the URL as it was given, since it may hold a password."""
 
     def __init__(self, url: str, token: str | None, ca_file: Path | None) -> None:
@@ -157,8 +154,7 @@ def read_token(path: Path | None) -> str | None:
                 data = file.read(2 * TOKEN_SIZE_MAX)
         except OSError as error:  # Without the path, which may be a token given by mistake.
             raise CommandError(f"cannot read --token-file: {error.strerror}") from None
-        encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        place, token = "--token-file", data.decode(encoding, "replace").strip()
+        place, token = "--token-file", as_saved(data)
     if len(token) > TOKEN_SIZE_MAX or not re.fullmatch(r"[!-~]+", token):
         raise CommandError(f"{place} must hold one token and nothing else")
     return token

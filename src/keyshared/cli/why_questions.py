@@ -5,12 +5,12 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
+from keyshared._text import shorten
 from keyshared.broker.why.facts import Answer
 from keyshared.broker.why.inferred import PartitionedStats, TopicStats, infer
 from keyshared.broker.why.words import explain, quoted
 from keyshared.cli.status import CommandError
-from keyshared.cli.terminal import shorten
-from keyshared.cli.why_http import Broker, Reply
+from keyshared.cli.why_http import HttpClient, Reply
 
 QUESTION_SIZE_MAX = 8_000  # Servers refuse a longer first line.
 _REASON_WIDTH = 300
@@ -22,7 +22,7 @@ class _Partitions(msgspec.Struct):
     partitions: int
 
 
-def ask(broker: Broker, topic: str, subscription: str, key: bytes) -> Answer:
+def ask(broker: HttpClient, topic: str, subscription: str, key: bytes) -> Answer:
     scheme, path = _split(topic)
     query = urlencode({"topic": topic, "subscription": subscription, "key": key}, quote_via=quote)
     if len(query) > QUESTION_SIZE_MAX:
@@ -62,7 +62,7 @@ def _quote_path(path: str) -> str:
     return "/".join(quote(part, safe="") for part in path.split("/", 2))
 
 
-def _decoded(broker: Broker, reply: Reply, shape: type[Shape]) -> Shape:
+def _decoded(broker: HttpClient, reply: Reply, shape: type[Shape]) -> Shape:
     reason = shorten(reply.reason, _REASON_WIDTH)
     if reply.status == 401 and not broker.has_token:
         raise CommandError(f"{broker} needs a token: give --token-file, or set KEYSHARED_TOKEN")

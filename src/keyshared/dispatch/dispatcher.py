@@ -195,13 +195,8 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
     # Time
 
     def next_wake(self) -> float | None:
-        """The time at which `advance` will next have something to do."""
+        """The time at which `advance_one` will next have something to do."""
         return self._timers.earliest()
-
-    def advance(self, now: float) -> None:
-        """Resume the lanes whose time has come."""
-        while self.advance_one(now):
-            pass
 
     def advance_one(self, now: float) -> bool:
         """Resume the lane that has been due longest, and say whether there was one."""

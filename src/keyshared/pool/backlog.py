@@ -23,7 +23,7 @@ HELD = math.inf  # A held lane is paused until then.
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Stats:
-    """A run's figures. Each message read is in just one of the first five counts, or in none once
+    """A run's figures. Each message read is finished, skipped, in flight, waiting or held, unless
     its partition has been taken back.
 
     Attributes:

@@ -1,9 +1,9 @@
 """The one form of a key: 17, "17" and b"17" are the same."""
 
 import operator
-from typing import Any, SupportsIndex
+from typing import Any
 
-Key = str | bytes | SupportsIndex
+from keyshared.selection import is_integer
 
 
 def key_bytes(key: object) -> bytes:
@@ -11,7 +11,7 @@ def key_bytes(key: object) -> bytes:
         return key.encode()
     if isinstance(key, bytes):
         return key
-    if hasattr(key, "__index__") and not isinstance(key, bool):
+    if is_integer(key):
         return b"%d" % operator.index(key)
     raise TypeError(f"a key must be str, bytes or int, not {type(key).__name__}")
 

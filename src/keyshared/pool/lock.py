@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 
-from keyshared.pool.keys import Key, key_bytes
+from keyshared.pool.keys import key_bytes
+from keyshared.selection import Key
 
 
 @dataclass(slots=True)

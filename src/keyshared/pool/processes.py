@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from keyshared._text import how_it_ended
 from keyshared.pool.caller import Caller
 from keyshared.pool.errors import NotPicklable, ProcessDied
 from keyshared.pool.pickling import picklable_error
@@ -111,7 +112,7 @@ class ProcessCaller(Caller):
             reply = self._pipe.recv_bytes()
         except (EOFError, OSError):
             self._reap()
-            raise ProcessDied(f"the worker process {_ending(self._status)}") from None
+            raise ProcessDied(f"the worker process {how_it_ended(self._status)}") from None
         result, error, cause = _loads(reply, "the handler's result")
         if error is not None:
             raise error from cause
@@ -149,12 +150,6 @@ def _loads(data: bytes, what: str) -> Any:
     except Exception as error:
         text = f"processes=True needs to unpickle {what}, and cannot: {error!r}"
         raise NotPicklable(text) from None
-
-
-def _ending(status: int) -> str:
-    if status < 0:
-        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-    return f"exited with status {status}"
 
 
 # The rest runs in the child.

@@ -6,6 +6,7 @@ reference once, so they see a whole old table or a whole new one.
 """
 
 from ._backend import BACKEND
+from ._types import Key, is_integer
 from .auto_split import AutoSplit
 from .balanced import Balanced
 from .ranges import Impact, Range
@@ -20,8 +21,10 @@ __all__ = [
     "Balanced",
     "HashRing",
     "Impact",
+    "Key",
     "Range",
     "Selector",
     "Snapshot",
     "StickyRanges",
+    "is_integer",
 ]

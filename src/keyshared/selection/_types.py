@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from enum import IntEnum
-from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias, TypeGuard
 
 from typing_extensions import TypeVar
 
@@ -20,7 +20,7 @@ MISSING = -1
 """Stands for the hash of a row with no key, and for the index of a key with no owner."""
 
 
-def is_integer(value: object) -> bool:
+def is_integer(value: object) -> TypeGuard[SupportsIndex]:
     return hasattr(type(value), "__index__") and not isinstance(value, bool)
 
 

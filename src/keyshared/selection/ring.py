@@ -16,6 +16,8 @@ from .selector import Selector, encoded_name
 
 POINTS_MAX = 100_000
 
+POINTS, SIZE = 100, 65_535  # Pulsar's
+
 
 class HashRing(Selector[Consumer]):
     """A consistent-hash ring that places keys as a Pulsar Key_Shared subscription does.
@@ -26,7 +28,7 @@ class HashRing(Selector[Consumer]):
 
     __slots__ = ("_holders", "_is_point", "_members", "_names", "_point_labels", "_waiting")
 
-    def __init__(self, *, points: int = 100, size: int = 65535) -> None:
+    def __init__(self, *, points: int = POINTS, size: int = SIZE) -> None:
         super().__init__(first_slot=1, size=size)
         points = check_count("points", points, most=POINTS_MAX)
         self._point_labels = tuple(b"%d" % number for number in range(points))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from keyshared._text import how_to_install
 from keyshared.sources.errors import SourceError
 
 _SECRET_NAME = re.compile(r"password|secret|token|passphrase|jaas|key\.pem|oauthbearer\.config")
@@ -35,6 +36,4 @@ def without_secrets(text: str, settings: Mapping[str, object]) -> str:
 
 
 def missing_extra(source: str, extra: str) -> SourceError:
-    return SourceError(
-        f"{source} needs the {extra} extra: in keyshared's folder, run pip install '.[{extra}]'"
-    )
+    return SourceError(f"{source} needs the {extra} extra: {how_to_install(extra)}")

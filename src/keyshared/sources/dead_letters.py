@@ -1,45 +1,19 @@
-"""The file of messages that were given up on. `FileSource` reads it back.
+"""The file of messages that were given up on. Several runs may append to it."""
 
-A file's letter holds its `row`. A broker's holds its `partition` and its `record`: the key and the
-value as they came, each null, text, or {"base64": ...} where it is not UTF-8.
-"""
-
-import base64
 import errno
 import fcntl
 import io
-import json
 import mmap
 import os
-import re
 from pathlib import Path
-from typing import Any, Self
-
-import msgspec
+from typing import Self
 
 from keyshared.pool.message import Message
 from keyshared.sources.disk import sync_folder, write_all
 from keyshared.sources.errors import SourceError, trying_to
-from keyshared.sources.records import CsvRecord, JsonRecord
+from keyshared.sources.letters import is_dead_letter, is_torn, wrap
 
-MARK = "keyshared_dead_letter"
-START = b'{"%s":' % MARK.encode()
-_VERSION = 1
-_ERROR_CHARS_MAX = 10_000
 _HEAD_BYTES = 64 * 1024
-
-
-class BrokerRecord(msgspec.Struct, frozen=True, gc=False):
-    """A record as its broker had it, out of reach of a handler that changes the decoded value."""
-
-    key: bytes | None
-    value: bytes | None
-    partition: str | None
-
-    @property
-    def text(self) -> str:
-        """Checkpoints store its checksum."""
-        return repr((self.key, self.value))
 
 
 class DeadLetterFile:
@@ -76,7 +50,7 @@ class DeadLetterFile:
                 self._file = None
 
     def write(self, message: Message, error: BaseException) -> None:
-        line = _wrap(message, error)
+        line = wrap(message, error)
         with trying_to(self._action):
             file = self._file or self._open()
             if self._is_regular:
@@ -100,125 +74,6 @@ class DeadLetterFile:
                 raise SourceError(f"{self._path} is not a dead-letter file; choose another name")
         self._file = io.FileIO(self._path, "a+" if self._is_regular else "a")
         return self._file
-
-
-def is_dead_letter(text: str) -> bool:
-    """Whether the first line of `text` is a dead letter, or what a crash left of one."""
-    return bool(re.match(rf'\{{.*"{MARK}"\s*:', text)) or START.decode().startswith(text)
-
-
-def is_from_broker(text: str) -> bool:
-    """Whether `text` starts with the letter of a broker's record."""
-    return bool(re.match(rf'\{{\s*"{MARK}"\s*:\s*\d+\s*,\s*"partition"', text))
-
-
-def is_torn(line: str) -> bool:
-    """Whether a crash cut `line` short. Such a message never counted as finished."""
-    start = START.decode()
-    if line.endswith(("\n", "\r")) or not (line.startswith(start) or start.startswith(line)):
-        return False
-    if re.search(r'"attempts":\d+\}$', line):  # It has its end, so the fault is from an edit.
-        return False
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return True
-    return False
-
-
-def unwrap(letter: dict[str, Any]) -> Any:
-    """The letter's row. That of a broker's record is its value, read as JSON."""
-    _check_version(letter)
-    if "row" in letter:
-        return letter["row"]
-    if "record" not in letter:
-        raise ValueError("the dead letter has no field 'row'")
-    try:
-        return json.loads(read_record(letter).value or b"")
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
-        raise ValueError("the dead letter's record has no JSON value to serve as a row") from None
-
-
-def read_record(letter: Any) -> BrokerRecord:
-    """The letter's record. That of a file's row has the row as its value, in JSON."""
-    if not isinstance(letter, dict) or MARK not in letter:
-        raise ValueError("this is not a dead letter")
-    _check_version(letter)
-    match letter:
-        case {"record": {"key": key, "value": value}}:
-            return BrokerRecord(_from_json(key), _from_json(value), letter.get("partition"))
-        case {"key": key, "row": row}:
-            return BrokerRecord(_from_json(key), json.dumps(row).encode(), None)
-    raise ValueError("the dead letter has no field 'record' with a key and a value")
-
-
-def record_of(message: Message) -> BrokerRecord | None:
-    """What the broker sent, or None if the message is not a broker's."""
-    raw = message.raw
-    if isinstance(raw, BrokerRecord):
-        return raw
-    if message.partition is None:
-        return None
-    if message.value is None or isinstance(message.value, bytes):  # Nothing was decoded.
-        return BrokerRecord(message.key, message.value, message.partition)
-    if hasattr(raw, "partition_key"):  # Pulsar's, so its client is installed.
-        from keyshared.sources.pulsar.raw import key_of
-
-        return BrokerRecord(key_of(raw), raw.data(), message.partition)
-    return BrokerRecord(raw.key(), raw.value(), message.partition)
-
-
-def as_json(value: Any) -> Any:
-    """Bytes as text where they are UTF-8, and otherwise in a form that no text can be taken for."""
-    if not isinstance(value, bytes):
-        return value
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return {"base64": base64.b64encode(value).decode()}
-
-
-def _from_json(value: object) -> bytes | None:
-    match value:
-        case None:
-            return None
-        case str() | int():
-            return str(value).encode()
-        case {"base64": str(text)}:
-            return base64.b64decode(text, validate=True)
-    raise ValueError('a record\'s key and value must each be text, null or {"base64": ...}')
-
-
-def _check_version(letter: dict[str, Any]) -> None:
-    if letter[MARK] != _VERSION:
-        raise ValueError(
-            f"the dead letter has version {letter[MARK]!r}; this release reads {_VERSION}"
-        )
-
-
-def _wrap(message: Message, error: BaseException) -> bytes:
-    if (record := record_of(message)) is not None:
-        origin = {"partition": record.partition, "key": as_json(message.key)}
-        content = {"record": {"key": as_json(record.key), "value": as_json(record.value)}}
-    else:
-        from_file = isinstance(message.raw, CsvRecord | JsonRecord)
-        origin = {"key": message.key}
-        content = {"row": message.raw.row() if from_file else message.value}
-    letter = {
-        MARK: _VERSION,
-        **origin,
-        "position": message.position,
-        "error": f"{type(error).__name__}: {error}".removesuffix(": ")[:_ERROR_CHARS_MAX],
-        **content,
-        "attempts": message.attempt,
-    }
-    # ASCII, so that a torn line never ends inside a character.
-    text = json.dumps(
-        letter,
-        separators=(",", ":"),
-        default=lambda value: msgspec.to_builtins(value, str_keys=True, enc_hook=repr),
-    )
-    return text.encode() + b"\n"
 
 
 def _append(file: io.FileIO, line: bytes) -> None:

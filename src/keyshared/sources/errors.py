@@ -3,13 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 
+from keyshared._text import printable
+
 
 class SourceError(ValueError):
     """A fault of the input, its broker, the checkpoint or the dead-letter file, in one line."""
 
     def __init__(self, message: str) -> None:
         # Paths and cells end up in it, and must not break the line or drive the terminal.
-        super().__init__("".join(c if c.isprintable() else repr(c)[1:-1] for c in message))
+        super().__init__(printable(message))
 
 
 def broken_row(name: str, line: int, problem: object) -> SourceError:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Generator
 
 from keyshared.pool.message import Message
-from keyshared.sources import dead_letters
+from keyshared.sources import letters
 from keyshared.sources.chunks import Input
 from keyshared.sources.csv_rows import read_csv
 from keyshared.sources.json_rows import read_json_lines
@@ -39,7 +39,7 @@ def read_messages(
 
 
 def _is_json(first_line: str, suffix: str, format: str | None) -> bool:
-    if dead_letters.is_dead_letter(first_line):
+    if letters.is_dead_letter(first_line):
         return True
     if format is not None:
         return format == "jsonl"

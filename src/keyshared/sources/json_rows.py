@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from keyshared.pool.message import Message
-from keyshared.sources import dead_letters
+from keyshared.sources import letters
 from keyshared.sources.errors import broken_row
 from keyshared.sources.keys import BadKey, KeySpec, key_reader
 from keyshared.sources.records import JsonRecord
@@ -21,13 +21,13 @@ def read_json_lines(lines: Iterable[str], name: str, key: KeySpec) -> Iterator[M
         try:
             record = JsonRecord(text)
             row = _object(record)
-            if dead_letters.MARK in row:
+            if letters.MARK in row:
                 has_dead_letters = True
-                row = dead_letters.unwrap(row)
+                row = letters.unwrap(row)
                 record = JsonRecord(json.dumps(row))
             row_key = key_of(row)
         except (BadKey, ValueError) as error:
-            if (has_dead_letters or dead_letters.MARK in line) and dead_letters.is_torn(line):
+            if (has_dead_letters or letters.MARK in line) and letters.is_torn(line):
                 return
             raise broken_row(name, number, error) from error.__cause__
         yield Message(row_key, row, position, 1, record)

@@ -9,10 +9,11 @@ import unicodedata
 from collections.abc import Callable, Collection
 from typing import Any
 
+from keyshared.selection import is_integer
 from keyshared.sources.errors import SourceError
 
-Key = str | bytes | int | None
-KeySpec = str | Callable[[Any], Key]
+RowKey = str | bytes | int | None
+KeySpec = str | Callable[[Any], RowKey]
 
 _NAMES_LISTED_MAX = 100
 _EXACT_FLOAT_MAX = 2**53
@@ -52,14 +53,14 @@ def find_name(wanted: str, names: Collection[str], noun: str) -> str:
             raise BadKey(f"the key {wanted!r} could be any of the {noun}s {_listed(several)}")
 
 
-def key_reader(key: KeySpec) -> Callable[[Any], Key]:
+def key_reader(key: KeySpec) -> Callable[[Any], RowKey]:
     """Return the function that gives a row's key, or raises `BadKey`."""
     if isinstance(key, str):
         return functools.partial(_key_from_field, key)
     return functools.partial(_key_from_function, key)
 
 
-def _key_from_function(function: Callable[[Any], Key], row: Any) -> Key:
+def _key_from_function(function: Callable[[Any], RowKey], row: Any) -> RowKey:
     try:
         value = function(row)
     except Exception as error:
@@ -70,7 +71,7 @@ def _key_from_function(function: Callable[[Any], Key], row: Any) -> Key:
     return _as_key(value)
 
 
-def _key_from_field(path: str, row: Any) -> Key:
+def _key_from_field(path: str, row: Any) -> RowKey:
     try:
         value = _field(row, path)
     except BadKey as error:  # Not None: a misspelt name would then drop all order in silence.
@@ -91,7 +92,7 @@ def _field(row: Any, path: str) -> Any:
     return _field(row[name], rest) if rest and row[name] is not None else row[name]
 
 
-def _as_key(value: Any) -> Key:
+def _as_key(value: Any) -> RowKey:
     if isinstance(value, str):
         if not value.isascii() and re.search("[\ud800-\udfff]", value):
             raise BadKey(f"the key {_brief.repr(value)} is not valid Unicode")
@@ -103,7 +104,7 @@ def _as_key(value: Any) -> Key:
             return None
         if value.is_integer() and abs(value) < _EXACT_FLOAT_MAX:
             return int(value)
-    elif hasattr(value, "__index__") and not isinstance(value, bool):
+    elif is_integer(value):
         return operator.index(value)
     raise BadKey(f"the key must be text or a whole number, not {_brief.repr(value)}")
 

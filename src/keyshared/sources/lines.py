@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from keyshared.sources import dead_letters
+from keyshared.sources import letters
 from keyshared.sources.errors import SourceError, broken_row
 
 ROW_BYTES_MAX = 16 * 2**20
@@ -29,7 +29,7 @@ def read_lines(chunks: Iterator[bytes], name: str, *, is_pipe: bool) -> Iterator
     head = next(chunks)
     wide = next((e for start, e in _WIDE_ENCODINGS.items() if re.match(start, head)), None)
     encoding = "UTF-8" if wide or head.startswith(codecs.BOM_UTF8) else None
-    limit = _DEAD_LETTER_BYTES_MAX if head.startswith(dead_letters.START) else ROW_BYTES_MAX
+    limit = _DEAD_LETTER_BYTES_MAX if head.startswith(letters.START) else ROW_BYTES_MAX
     chunks = itertools.chain([head.removeprefix(codecs.BOM_UTF8)], chunks)
     count = 0
     block: list[str] = []

@@ -1,8 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.broker.why.scene")
-
-from tests.broker.why.scene import Scene  # noqa: E402
+from tests.broker.why.scene import Scene
 
 
 @pytest.fixture

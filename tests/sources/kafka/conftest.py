@@ -4,10 +4,7 @@ import pytest
 from confluent_kafka import Producer
 
 from tests.pool.support import PATIENCE
-
-pytest.register_assert_rewrite("tests.sources.kafka.support", "tests.sources.churn")
-
-from tests.sources.kafka.support import PROTOCOLS, Topic, fresh  # noqa: E402
+from tests.sources.kafka.support import PROTOCOLS, Topic, fresh
 
 MOCK_PARTITIONS = 4
 

@@ -1,7 +1,6 @@
 """The web server: it checks each request's origin and token, and then calls its route."""
 
 import functools
-import ipaddress
 import logging
 import socket
 from collections.abc import Awaitable, Callable
@@ -11,6 +10,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
+from keyshared._addresses import is_loopback
 from keyshared.broker.guard import TOKEN_SIZE_MAX, Identity
 from keyshared.broker.http import admin, dashboard
 from keyshared.broker.http.routes import Call, HttpError, Route
@@ -115,7 +115,7 @@ def _check_origin(request: web.Request, site: Site) -> None:
         and not is_a_link
     ):
         raise HttpError(403, "a page from another origin cannot use this broker")
-    is_private = _is_loopback(site.http_address[0]) and not site.topics.context.guard.wants_tokens
+    is_private = is_loopback(site.http_address[0]) and not site.topics.context.guard.wants_tokens
     if is_private and "Host" in request.headers and not _names_loopback(request.host):
         raise HttpError(403, "this broker answers only to localhost and to loopback addresses")
 
@@ -125,14 +125,7 @@ def _names_loopback(host_and_port: str) -> bool:
         host = URL(f"//{host_and_port}").host or ""
     except ValueError:
         return False
-    return host == "localhost" or _is_loopback(host)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+    return is_loopback(host)
 
 
 def _json(value: object, status: int) -> web.Response:

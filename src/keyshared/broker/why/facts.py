@@ -29,7 +29,7 @@ class Cause(StrEnum):
     NOTHING_WAITING = auto()
 
 
-class Member(msgspec.Struct, frozen=True):
+class ConsumerFacts(msgspec.Struct, frozen=True):
     """A connected consumer."""
 
     name: str
@@ -55,7 +55,7 @@ class Facts(msgspec.Struct, kw_only=True):
         kind: The type of the subscription, if it has had a consumer.
         culprits: The consumers that the cause is about, where that is not the owner or holder.
         limit: The one that the cause is about.
-        held: Sent to a consumer and not acked.
+        in_flight: Sent to a consumer and not acked.
         riding: Inside batches that go by another key. `carrier` is the key of the oldest such.
         mixed_by: A producer that has put this key in a batch with others.
         is_counted: False if the messages could not be seen at all.
@@ -69,11 +69,11 @@ class Facts(msgspec.Struct, kw_only=True):
     cause: Cause = Cause.UNKNOWN
     kind: str | None = None
     slot: int | None = None
-    owner: Member | None = None
-    holder: Member | None = None
-    culprits: list[Member] = []
+    owner: ConsumerFacts | None = None
+    holder: ConsumerFacts | None = None
+    culprits: list[ConsumerFacts] = []
     limit: int | None = None
-    held: Tally = msgspec.field(default_factory=Tally)
+    in_flight: Tally = msgspec.field(default_factory=Tally)
     waiting: Tally = msgspec.field(default_factory=Tally)
     delayed: Tally = msgspec.field(default_factory=Tally)
     riding: Tally = msgspec.field(default_factory=Tally)
@@ -86,7 +86,7 @@ class Facts(msgspec.Struct, kw_only=True):
 
     @property
     def has_messages(self) -> bool:
-        return bool(self.held or self.waiting or self.delayed or self.riding)
+        return bool(self.in_flight or self.waiting or self.delayed or self.riding)
 
     @property
     def rank(self) -> int:

@@ -4,9 +4,9 @@ import time
 
 import msgspec
 
+from keyshared._text import count_of
 from keyshared.broker.look_ahead import PULSAR_PER_CONSUMER, PULSAR_PER_SUBSCRIPTION
-from keyshared.broker.why.facts import Cause, Facts, Member
-from keyshared.broker.why.words import count_of
+from keyshared.broker.why.facts import Cause, ConsumerFacts, Facts
 from keyshared.selection import HashRing, StickyRanges
 
 _UNSEEN = (
@@ -135,9 +135,9 @@ def _owns(consumer: _Consumer, slot: int) -> bool:
     return any(start <= slot <= end for start, end in consumer.key_hash_range_arrays or ())
 
 
-def _member(consumer: _Consumer) -> Member:
+def _member(consumer: _Consumer) -> ConsumerFacts:
     last_ack = consumer.last_acked_timestamp / 1000
-    return Member(
+    return ConsumerFacts(
         name=consumer.consumer_name,
         address=(consumer.address or "").removeprefix("/"),
         permits=consumer.available_permits,

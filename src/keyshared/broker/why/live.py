@@ -3,13 +3,14 @@
 import heapq
 import time
 
+from keyshared._text import count_of
 from keyshared.broker.consumer import Consumer
 from keyshared.broker.delivery import Mode, selector_for
 from keyshared.broker.pace import Pace
 from keyshared.broker.protocol import SubType
 from keyshared.broker.shared import SharedDelivery
 from keyshared.broker.subscription import Subscription
-from keyshared.broker.why.facts import Cause, Facts, Member, Tally
+from keyshared.broker.why.facts import Cause, ConsumerFacts, Facts, Tally
 from keyshared.broker.why.search import Search, age_of
 from keyshared.broker.why.stalls import (
     holder_of,
@@ -17,7 +18,7 @@ from keyshared.broker.why.stalls import (
     stall_of_consumer,
     stall_of_key,
 )
-from keyshared.broker.why.words import count_of, quoted
+from keyshared.broker.why.words import quoted
 
 SEARCH_PATIENCE = 3.0  # Seconds, for all partitions together.
 _NAMED_MAX = 3
@@ -98,7 +99,7 @@ def _count_the_unsearched(
         return
     if lane.head is not None and lane.depth > facts.waiting.messages:
         facts.waiting = Tally(lane.depth, age_of(subscription, lane.head.position))
-    facts.held.messages = max(facts.held.messages, lane.in_flight)
+    facts.in_flight.messages = max(facts.in_flight.messages, lane.in_flight)
 
 
 def _cause(
@@ -109,7 +110,7 @@ def _cause(
     holder: Consumer | None,
 ) -> Cause:
     stall = stall_of_key(subscription, facts.key)
-    own_age = max(facts.held.age or 0, facts.waiting.age or 0)
+    own_age = max(facts.in_flight.age or 0, facts.waiting.age or 0)
     is_stalled = facts.waiting and stall != Cause.MOVING
     if facts.riding and (not is_stalled or (facts.riding.age or 0) > own_age):
         return Cause.MIXED_BATCH
@@ -125,13 +126,13 @@ def _cause(
                 return Cause.EXPIRED_BUT_HELD
         if stall == Cause.DRAINING:
             return stall
-        if held and not facts.held:  # They have expired, so the search passed them over.
-            facts.held = Tally(len(held))
+        if held and not facts.in_flight:  # They have expired, so the search passed them over.
+            facts.in_flight = Tally(len(held))
     if facts.waiting:
         if facts.waiting.messages == search.unfinished_messages and stall == Cause.MOVING:
             return Cause.MISSING_CHUNKS
         return stall
-    if facts.held:
+    if facts.in_flight:
         return Cause.UNACKED
     if facts.delayed:
         return Cause.DELAYED
@@ -161,9 +162,9 @@ def _blame(
     facts.culprits = [_member(it) for it in culprits]
 
 
-def _member(consumer: Consumer) -> Member:
+def _member(consumer: Consumer) -> ConsumerFacts:
     delivery, last_ack = consumer.subscription.delivery, consumer.acks.last_at
-    return Member(
+    return ConsumerFacts(
         name=consumer.name,
         address="{}:{}".format(*consumer.link.peer[:2]),
         permits=consumer.permits,

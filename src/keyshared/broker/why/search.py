@@ -84,7 +84,7 @@ class Search:
         facts, delivery = self._facts, self._subscription.delivery
         if (holder := self._holder_at(position)) is not None:
             self.holder = self.holder or holder
-            return facts.held
+            return facts.in_flight
         if isinstance(delivery, SingleDelivery):  # It ignores delays.
             return facts.waiting
         if header.deliver_at is not None and (left := header.deliver_at / 1000 - time.time()) > 0:

@@ -1,6 +1,7 @@
 """Puts the facts about a key into plain words."""
 
-from keyshared.broker.why.facts import Answer, Cause, Facts, Member, Tally
+from keyshared._text import count_of
+from keyshared.broker.why.facts import Answer, Cause, ConsumerFacts, Facts, Tally
 
 _NAME_WIDTH = 80
 
@@ -123,7 +124,7 @@ def explain(facts: Facts) -> Answer:
         owner=facts.owner.name if facts.owner else None,
         holder=facts.holder.name if facts.holder else None,
         waiting=facts.waiting.messages if facts.is_counted else None,
-        in_flight=facts.held.messages if facts.is_counted else None,
+        in_flight=facts.in_flight.messages if facts.is_counted else None,
     )
 
 
@@ -135,10 +136,6 @@ def quoted(name: str | bytes) -> str:
         except UnicodeDecodeError:
             return repr(name[:_NAME_WIDTH]) + "..." * (len(name) > _NAME_WIDTH)
     return repr(name[:_NAME_WIDTH]) + "..." * (len(name) > _NAME_WIDTH)
-
-
-def count_of(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def duration(seconds: float) -> str:
@@ -161,7 +158,7 @@ def _blanks(facts: Facts) -> dict[str, object]:
         "carrier": quoted(facts.carrier or b""),
         "producer": quoted(facts.mixed_by or ""),
         "due_in": duration(facts.due_in or 0),
-        "held": _messages(facts, facts.held),
+        "held": _messages(facts, facts.in_flight),
         "waiting": _messages(facts, facts.waiting),
         "delayed": _messages(facts, facts.delayed),
         "riding": _messages(facts, facts.riding),
@@ -180,8 +177,8 @@ def _rows(facts: Facts) -> list[tuple[str, str]]:
         rows.append(
             ("holder", "its owner" if facts.holder is facts.owner else _member(facts.holder))
         )
-    if facts.held:
-        rows.append(("unacked", _tally(facts, facts.held)))
+    if facts.in_flight:
+        rows.append(("unacked", _tally(facts, facts.in_flight)))
     if facts.is_counted:
         nothing = "nothing" if facts.is_complete else "nothing in what was searched"
         rows.append(("waiting", _tally(facts, facts.waiting) if facts.waiting else nothing))
@@ -214,7 +211,7 @@ def _tally(facts: Facts, tally: Tally) -> str:
     return f"{_messages(facts, tally)}, {which}published {duration(tally.age)} ago"
 
 
-def _member(member: Member) -> str:
+def _member(member: ConsumerFacts) -> str:
     since = member.seconds_since_ack
     last_ack = "no ack yet" if since is None else f"last ack {duration(since)} ago"
     place = f" at {member.address}" if member.address else ""

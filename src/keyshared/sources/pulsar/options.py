@@ -15,6 +15,7 @@ from typing import Any
 
 import pulsar  # type: ignore[import-untyped]
 
+from keyshared._text import as_saved
 from keyshared.sources.errors import SourceError, trying_to
 from keyshared.sources.pulsar.receiver import RECEIVE_BYTES, RECEIVE_SIZE
 
@@ -147,7 +148,7 @@ def _checked(
 
 def _converted(place: str, name: str, value: Any, default: object) -> Any:
     if hasattr(type(default), "__members__"):
-        return _member(place, type(default), value)
+        return _enum_value(place, type(default), value)
     if name == "key_shared_policy":
         return _built(place, pulsar.ConsumerKeySharedPolicy, _key_shared_policy, value)
     if name == "crypto_key_reader":
@@ -173,7 +174,7 @@ def _converted(place: str, name: str, value: Any, default: object) -> Any:
     return value
 
 
-def _member(place: str, kind: Any, value: object) -> Any:
+def _enum_value(place: str, kind: Any, value: object) -> Any:
     for name, member in kind.__members__.items():
         if isinstance(value, str) and value.replace("_", "").lower() == name.lower():
             return member
@@ -194,7 +195,7 @@ def _built(place: str, kind: type, build: Callable[..., object], value: Any) -> 
 
 
 def _key_shared_policy(key_shared_mode: object = "AutoSplit", **others: Any) -> object:
-    mode = _member("key_shared_mode", pulsar.KeySharedMode, key_shared_mode)
+    mode = _enum_value("key_shared_mode", pulsar.KeySharedMode, key_shared_mode)
     return pulsar.ConsumerKeySharedPolicy(mode, **others)
 
 
@@ -228,7 +229,7 @@ class _TokenFile:
 
     def __call__(self) -> str:
         try:
-            self._token = self._path.read_text("utf-8-sig").strip() or self._token
-        except (OSError, UnicodeError):
+            self._token = as_saved(self._path.read_bytes()) or self._token
+        except OSError:
             return self._token  # An error would land on the client's own thread.
         return self._token

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import msgspec
 
-from keyshared import Message
-from keyshared.sources import FileSource, dead_letters
+from keyshared.pool.message import Message
+from keyshared.sources import letters
 from keyshared.sources.chunks import Input
 from keyshared.sources.decoding import Decoder
 from keyshared.sources.errors import broken_row
+from keyshared.sources.file import FileSource
 from keyshared.sources.lines import read_lines
 
 _HEAD_BYTES = 4096
@@ -27,7 +28,7 @@ def holds_broker_letters(source: str) -> bool:
             head = file.read(_HEAD_BYTES)
     except OSError:
         return False
-    return dead_letters.is_from_broker(head.decode("utf-8-sig", "replace").lstrip())
+    return letters.is_from_broker(head.decode("utf-8-sig", "replace").lstrip())
 
 
 class ReplaySource(FileSource):
@@ -42,12 +43,12 @@ class ReplaySource(FileSource):
     def _replay(self, source: Input) -> Generator[Message, None, None]:
         with contextlib.closing(source.chunks()) as chunks:
             lines = itertools.chain.from_iterable(read_lines(chunks, source.name, is_pipe=False))
-            letters = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-            for position, (number, line) in enumerate(letters):
+            filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+            for position, (number, line) in enumerate(filled):
                 try:
-                    record = dead_letters.read_record(json.loads(line))
+                    record = letters.read_record(json.loads(line))
                 except (ValueError, RecursionError) as error:
-                    if dead_letters.is_torn(line):
+                    if letters.is_torn(line):
                         return
                     is_syntax = isinstance(error, json.JSONDecodeError | RecursionError)
                     problem = "not valid JSON" if is_syntax else error
