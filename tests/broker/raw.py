@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import google_crc32c
 
-from keyshared.broker.protocol import Command, Metadata, SubType, Type
+from keyshared.broker.wire.protocol import Command, Metadata, SubType, Type
 
 PATIENCE = 15
 MAGIC = b"\x0e\x01"

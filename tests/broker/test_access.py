@@ -6,7 +6,7 @@ import pulsar
 import pytest
 from pulsar import ProducerAccessMode
 
-from keyshared.broker.protocol import AccessMode, Error, Type
+from keyshared.broker.wire.protocol import AccessMode, Error, Type
 from tests.broker.clients import numbers_in, read_all
 from tests.broker.raw import Client
 from tests.broker.server import PATIENCE, wait_until

@@ -8,8 +8,8 @@ import zlib
 import cramjam
 import pytest
 
-from keyshared.broker.batches import MESSAGES_MAX, UNPACKED_BYTES_MAX, batch_keys
-from keyshared.broker.protocol import Metadata, SingleMetadata
+from keyshared.broker.wire.batches import MESSAGES_MAX, UNPACKED_BYTES_MAX, batch_keys
+from keyshared.broker.wire.protocol import Metadata, SingleMetadata
 
 
 def unfinished_zlib(data):

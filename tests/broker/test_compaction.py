@@ -7,7 +7,7 @@ import pytest
 from pulsar import CompressionType, ConsumerType
 from pulsar.schema import StringSchema
 
-from keyshared.broker.protocol import SubType
+from keyshared.broker.wire.protocol import SubType
 from tests.broker.clients import BATCHING, WAIT, Topic, ours_only, position, read_all
 from tests.broker.raw import Client, batch_of
 from tests.broker.server import PATIENCE, wait_until

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from keyshared.broker.catalog import Schema
 from keyshared.broker.compatibility import SchemaType, check_evolution
 from keyshared.broker.policies import Compatibility
-from keyshared.broker.protocol import Refusal
+from keyshared.broker.storage.catalog import Schema
+from keyshared.broker.wire.protocol import Refusal
 
 
 def record(name, **more):

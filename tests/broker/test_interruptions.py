@@ -7,7 +7,7 @@ import time
 
 import pulsar
 
-from keyshared.broker.protocol import SubType, Type
+from keyshared.broker.wire.protocol import SubType, Type
 from tests.broker.raw import Client
 from tests.broker.server import wait_until
 

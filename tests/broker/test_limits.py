@@ -12,8 +12,8 @@ from pathlib import Path
 import cramjam
 import pytest
 
-from keyshared.broker.batches import MESSAGES_MAX, UNPACKED_BYTES_MAX
-from keyshared.broker.protocol import Error, SubType, Type
+from keyshared.broker.wire.batches import MESSAGES_MAX, UNPACKED_BYTES_MAX
+from keyshared.broker.wire.protocol import Error, SubType, Type
 from tests.broker.raw import (
     FRAME_SIZE_MAX,
     MESSAGE_SIZE_MAX,

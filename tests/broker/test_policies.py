@@ -6,7 +6,7 @@ import urllib.error
 import pulsar
 import pytest
 
-from keyshared.broker.protocol import SubType, Type
+from keyshared.broker.wire.protocol import SubType, Type
 from tests.broker.clients import Topic, admin, key_of, numbers_in, ours_only, read_all
 from tests.broker.raw import Client
 from tests.broker.server import wait_until

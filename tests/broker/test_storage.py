@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from keyshared.broker.database import VERSION, Database
-from keyshared.broker.protocol import AccessMode, Error, SubType, Type
+from keyshared.broker.storage.database import VERSION, Database
+from keyshared.broker.wire.protocol import AccessMode, Error, SubType, Type
 from tests.broker.clients import admin
 from tests.broker.raw import Client, batch_of, field, sized
 from tests.broker.server import PATIENCE, running_broker, wait_until

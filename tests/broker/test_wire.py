@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from keyshared.broker.protocol import Error, SubType, Type
+from keyshared.broker.wire.protocol import Error, SubType, Type
 from tests.broker.raw import (
     MESSAGE_SIZE_MAX,
     Client,

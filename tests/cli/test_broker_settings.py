@@ -3,7 +3,7 @@
 import pytest
 
 from keyshared.cli.broker_url import BrokerUrl, parse_url
-from keyshared.cli.brokers import Broker, kafka_config, pulsar_options
+from keyshared.cli.brokers import BrokerSettings, kafka_config, pulsar_options
 from keyshared.cli.properties import SIZE_LIMIT, read_properties
 from keyshared.cli.status import CommandError
 
@@ -166,12 +166,12 @@ def test_a_setting_that_pulsars_client_cannot_take(settings, name):
 def test_a_setting_that_takes_an_object(settings, tmp_path, name):
     settings(f"{name}={SECRET}")
     url, path = parse_url("kafka://127.0.0.1:1/x?group=g"), str(tmp_path / "client.properties")
-    assert f"line 1: {name} takes a Python object" in refusal(Broker, url, path)
+    assert f"line 1: {name} takes a Python object" in refusal(BrokerSettings, url, path)
 
 
 def test_values_are_hidden_but_the_error_still_reads(settings, tmp_path):
     settings(f"debug={SECRET}\nsecurity.protocol=SSL\nclient.id=billing\nretries=127")
-    broker = Broker(
+    broker = BrokerSettings(
         parse_url("kafka://127.0.0.1:1/x?group=billing"), str(tmp_path / "client.properties")
     )
     text = 'billing at 127.0.0.1:1: SSL failed; invalid value "%s".'

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from keyshared.broker.protocol import Type
+from keyshared.broker.wire.protocol import Type
 from tests.broker.raw import Client
 from tests.broker.server import PATIENCE, running_broker
 from tests.cli.driver import KEYSHARED, only_line

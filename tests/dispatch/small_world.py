@@ -14,15 +14,19 @@ from tests.dispatch.world import World
 CONSUMERS = "abc"
 KEYS = (b"key-0", b"key-2")
 MESSAGES = 4
+TWISTS = ("grant", "deliver", "withdraw")
 
 
 class SmallWorld(World):
-    """A `thorough` one also gathers events before it delivers, rations permits, and withdraws."""
+    """Its `twist` adds one kind of event. All at once would make too many states.
 
-    def __init__(self, per_key, thorough, dispatcher_type):
+    "grant" rations permits, "deliver" lets events gather first, and "withdraw" takes messages away.
+    """
+
+    def __init__(self, per_key, twist, dispatcher_type):
         self.selector = HashRing(points=2, size=64)
         self.per_key = per_key
-        self.thorough = thorough
+        self.twist = twist
         self.story = ()
         self.begin(dispatcher_type)
 
@@ -33,25 +37,33 @@ class SmallWorld(World):
             yield ("leave" if consumer in self.permits else "join"), consumer
         for arrival in self.in_flight:
             yield from (("ack", arrival), ("nack", arrival))
-        if self.thorough:
+        if self.twist == "deliver":
             yield ("deliver",)
+        elif self.twist == "grant":
             yield from (("grant", name, 1) for name, left in self.permits.items() if not left)
+        elif self.twist == "withdraw":
             yield from (("withdraw", arrival) for arrival in self.unfinished())
 
     def happen(self, event):
         self.story += (event,)
         getattr(self, event[0])(*event[1:])
-        if not self.thorough:
-            for consumer, left in self.permits.items():
-                if left < MESSAGES:
-                    self.grant(consumer, MESSAGES - left)
+        for consumer, left in self.permits.items():
+            if left < MESSAGES and self.twist != "grant":
+                self.grant(consumer, MESSAGES - left)
+        if self.twist != "deliver":
             self.deliver()
 
     def state(self):
         """All that decides the future. A finished message no longer does."""
         dispatcher = self.dispatcher
         seats = (
-            (name, seat.permits, seat in dispatcher._free, seat in dispatcher._due, *_held(seat))
+            (
+                name,
+                seat.permits if self.twist == "grant" else 0,
+                seat in dispatcher._free,
+                seat in dispatcher._due,
+                *_held(seat),
+            )
             for name, seat in dispatcher._seats.items()
         )
         lanes = (
@@ -78,9 +90,9 @@ class SmallWorld(World):
         assert condition, f"{broken}; after {self.story}"
 
 
-def explore(per_key, *, thorough=False, dispatcher_type=Dispatcher):
+def explore(per_key, *, twist=None, dispatcher_type=Dispatcher):
     """Returns how many states there are, and in how many of them a key is draining."""
-    first = SmallWorld(per_key, thorough, dispatcher_type)
+    first = SmallWorld(per_key, twist, dispatcher_type)
     seen, frontier, draining = {first.state()}, deque([pickle.dumps(first)]), 0
     while frontier:
         saved = frontier.popleft()

@@ -13,7 +13,7 @@ class NeverDrains(Dispatcher):
 
 
 def test_the_keys_have_different_owners():
-    world = SmallWorld(1, False, Dispatcher)
+    world = SmallWorld(1, None, Dispatcher)
     for consumer in CONSUMERS:
         world.join(consumer)
     assert len(set(map(world.selector.select, KEYS))) == 2

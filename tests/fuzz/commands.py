@@ -8,14 +8,14 @@ from pathlib import Path
 from unittest import mock
 
 from keyshared.broker import server
-from keyshared.broker.connection import Connection
-from keyshared.broker.database import Database
-from keyshared.broker.journal import Journal
-from keyshared.broker.link import Links
+from keyshared.broker.commands.connection import Connection
+from keyshared.broker.commands.link import Links
+from keyshared.broker.delivery.shared import SharedDelivery
 from keyshared.broker.names import TopicName
 from keyshared.broker.policies import Policies, Retention
-from keyshared.broker.protocol import Refusal, Type
-from keyshared.broker.shared import SharedDelivery
+from keyshared.broker.storage.database import Database
+from keyshared.broker.storage.journal import Journal
+from keyshared.broker.wire.protocol import Refusal, Type
 from tests.broker import raw
 
 TOPICS = ["a"] * 6 + ["b-partition-1", "b", "non-persistent://public/default/a"]
@@ -31,7 +31,7 @@ def commands(data):
     """Nothing may raise, the books must balance, and the data must open again."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch("keyshared.broker.folder.RESERVE_SIZE", 0),
+        mock.patch("keyshared.broker.storage.folder.RESERVE_SIZE", 0),
         mock.patch.object(logging.getLogger("keyshared.broker"), "disabled", True),
     ):
         for script in data, b"":

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import msgspec
 
-from keyshared.broker.batches import batch_messages
-from keyshared.broker.entries import open_entry, read_entry
-from keyshared.broker.frames import FrameReader
-from keyshared.broker.protocol import Refusal, Type, Violation
+from keyshared.broker.wire.batches import batch_messages
+from keyshared.broker.wire.entries import open_entry, read_entry
+from keyshared.broker.wire.frames import FrameReader
+from keyshared.broker.wire.protocol import Refusal, Type, Violation
 from keyshared.cli.properties import read_properties
 from keyshared.cli.status import CommandError
 from keyshared.dispatch.cursor import Cursor

@@ -3,7 +3,7 @@
 import math
 import time
 
-from tests.dispatch.small_world import explore
+from tests.dispatch.small_world import TWISTS, explore
 from tests.dispatch.world import simulate
 
 RUNS = 1_000_000
@@ -23,5 +23,8 @@ def simulation(seed, scale, folder):
 
 
 def hand_over(seed, scale, folder):
-    counts = [explore(per_key, thorough=scale >= 1)[0] for per_key in (1, math.inf)]
-    return "{:,} states with one message of a key in flight, {:,} with any number".format(*counts)
+    states = {
+        twist: sum(explore(per_key, twist=twist)[0] for per_key in (1, math.inf))
+        for twist in TWISTS[: math.ceil(len(TWISTS) * scale)]
+    }
+    return ", ".join(f"{count:,} states with {twist}" for twist, count in states.items())

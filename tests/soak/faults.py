@@ -77,14 +77,14 @@ FAULTS = [
     ),
     Fault(
         "commits are not synced",
-        "broker/database.py",
+        "broker/storage/database.py",
         "PRAGMA synchronous = FULL",
         "PRAGMA synchronous = NORMAL",
         STORAGE_TESTS,
     ),
     Fault(
         "receipts go out before the commit",
-        "broker/journal.py",
+        "broker/storage/journal.py",
         "        if entries or self._unsaved:\n",
         "        while answers:\n"
         "            (_, done), position = answers.pop(0)\n"
@@ -94,14 +94,14 @@ FAULTS = [
     ),
     Fault(
         "entries after the last saved state are forgotten at a restart",
-        "broker/log.py",
+        "broker/storage/log.py",
         "self.kept.extend_to(database.end_of(topic_id))",
         "pass",
         STORAGE_TESTS,
     ),
     Fault(
         "trimming asks only the first subscription",
-        "broker/log.py",
+        "broker/storage/log.py",
         "self.kept.finished_by(cursors, ",
         "self.kept.finished_by(cursors[:1], ",
         STORAGE_TESTS,

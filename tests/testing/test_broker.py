@@ -19,8 +19,8 @@ from types import SimpleNamespace
 import pulsar
 import pytest
 
-from keyshared.broker.look_ahead import PULSAR_PER_CONSUMER
-from keyshared.broker.protocol import SubType, Type
+from keyshared.broker.delivery.look_ahead import PULSAR_PER_CONSUMER
+from keyshared.broker.wire.protocol import SubType, Type
 from keyshared.testing import Broker, MixedBatchWarning
 from tests.broker.clients import BATCHING, connect, key_of
 from tests.broker.raw import Client, frame

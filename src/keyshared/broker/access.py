@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from keyshared.broker.protocol import AccessMode, Error, Refusal
+from keyshared.broker.wire.protocol import AccessMode, Error, Refusal
 
 if TYPE_CHECKING:
     from keyshared.broker.producer import Producer

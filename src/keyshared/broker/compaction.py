@@ -11,9 +11,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
-from keyshared.broker.batches import batch_messages
-from keyshared.broker.entries import open_entry
-from keyshared.broker.protocol import Wire
+from keyshared.broker.wire.batches import batch_messages
+from keyshared.broker.wire.entries import open_entry
+from keyshared.broker.wire.protocol import Wire
 from keyshared.dispatch.cursor import Cursor
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
-from keyshared.broker.catalog import Schema
 from keyshared.broker.policies import Compatibility
-from keyshared.broker.protocol import Error, Refusal
+from keyshared.broker.storage.catalog import Schema
+from keyshared.broker.wire.protocol import Error, Refusal
 
 if TYPE_CHECKING:
     import avro.schema

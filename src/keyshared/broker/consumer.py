@@ -7,14 +7,14 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from keyshared.broker.entries import Header
-from keyshared.broker.frames import framed
 from keyshared.broker.meters import Meter
 from keyshared.broker.policies import Right
-from keyshared.broker.protocol import NO_REQUEST, Command, Type, Wire, text_of, words_of
+from keyshared.broker.wire.entries import Header
+from keyshared.broker.wire.frames import framed
+from keyshared.broker.wire.protocol import NO_REQUEST, Command, Type, Wire, text_of, words_of
 
 if TYPE_CHECKING:
-    from keyshared.broker.session import Session
+    from keyshared.broker.commands.session import Session
     from keyshared.broker.subscription import Subscription
 
 WRITE_SIZE = 2**19

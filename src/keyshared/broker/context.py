@@ -3,12 +3,12 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from keyshared.broker.catalog import Catalog
-from keyshared.broker.database import Database
+from keyshared.broker.delivery.look_ahead import LookAhead
 from keyshared.broker.guard import Guard
-from keyshared.broker.journal import Journal
-from keyshared.broker.look_ahead import LookAhead
 from keyshared.broker.schemas import Schemas
+from keyshared.broker.storage.catalog import Catalog
+from keyshared.broker.storage.database import Database
+from keyshared.broker.storage.journal import Journal
 
 
 @dataclass(frozen=True, kw_only=True)

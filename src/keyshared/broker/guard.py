@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from keyshared.broker.catalog import Catalog
 from keyshared.broker.names import TopicName
 from keyshared.broker.policies import Right
-from keyshared.broker.protocol import Error, Refusal
+from keyshared.broker.storage.catalog import Catalog
+from keyshared.broker.wire.protocol import Error, Refusal
 
 TOKEN_SIZE_MAX = 2**14
 

@@ -10,8 +10,8 @@ import os
 import socket
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from keyshared.broker.link import Links
-from keyshared.broker.lookups import url_of
+from keyshared.broker.commands.link import Links
+from keyshared.broker.commands.lookups import url_of
 from keyshared.broker.topics import Topics
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from keyshared.broker.protocol import Error, Refusal
+from keyshared.broker.wire.protocol import Error, Refusal
 
 NAME_LENGTH_MAX = 1_000
 PERSISTENT, NON_PERSISTENT = "persistent", "non-persistent"

@@ -7,12 +7,13 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING
 
-from keyshared.broker.entries import read_entry
-from keyshared.broker.frames import framed
-from keyshared.broker.journal import CANNOT_SAVE, ROW_OVERHEAD, Append
+from keyshared.broker.delivery.transient import broadcast
 from keyshared.broker.meters import Meter
 from keyshared.broker.policies import Right
-from keyshared.broker.protocol import (
+from keyshared.broker.storage.journal import CANNOT_SAVE, ROW_OVERHEAD, Append
+from keyshared.broker.wire.entries import read_entry
+from keyshared.broker.wire.frames import framed
+from keyshared.broker.wire.protocol import (
     NO_REQUEST,
     AccessMode,
     Command,
@@ -23,10 +24,9 @@ from keyshared.broker.protocol import (
     text_of,
     unsupported,
 )
-from keyshared.broker.transient import broadcast
 
 if TYPE_CHECKING:
-    from keyshared.broker.session import Session
+    from keyshared.broker.commands.session import Session
     from keyshared.broker.topic import Topic
 
 log = logging.getLogger("keyshared.broker")

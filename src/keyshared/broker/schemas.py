@@ -4,11 +4,11 @@ import time
 
 import msgspec
 
-from keyshared.broker.catalog import Catalog, Schema, SchemaHistory
 from keyshared.broker.compatibility import SchemaType, check_evolution, check_valid, is_same
 from keyshared.broker.names import TopicName
 from keyshared.broker.policies import Compatibility
-from keyshared.broker.protocol import Error, Refusal, Wire, text_of
+from keyshared.broker.storage.catalog import Catalog, Schema, SchemaHistory
+from keyshared.broker.wire.protocol import Error, Refusal, Wire, text_of
 
 VERSIONS_MAX = 1_000
 HISTORY_SIZE_MAX = 16 * 2**20

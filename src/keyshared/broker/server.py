@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from keyshared.broker.catalog import Catalog
-from keyshared.broker.connection import Connection
+from keyshared.broker.commands.connection import Connection
+from keyshared.broker.commands.link import Links
 from keyshared.broker.context import Context
-from keyshared.broker.database import Database
-from keyshared.broker.folder import StorageError
+from keyshared.broker.delivery.look_ahead import LookAhead
 from keyshared.broker.guard import Guard, Tokens
-from keyshared.broker.journal import Journal
-from keyshared.broker.link import Links
 from keyshared.broker.listening import HttpPort, Site, bind, bind_http
-from keyshared.broker.look_ahead import LookAhead
 from keyshared.broker.policies import broker_policies
 from keyshared.broker.schemas import Schemas
+from keyshared.broker.storage.catalog import Catalog
+from keyshared.broker.storage.database import Database
+from keyshared.broker.storage.folder import StorageError
+from keyshared.broker.storage.journal import Journal
 from keyshared.broker.topics import Topics
 
 if TYPE_CHECKING:

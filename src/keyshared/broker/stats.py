@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from itertools import pairwise
 from typing import Any
 
+from keyshared.broker.commands.session import Session
 from keyshared.broker.consumer import Consumer
+from keyshared.broker.delivery.shared import Account, SharedDelivery
+from keyshared.broker.delivery.single import SingleDelivery
 from keyshared.broker.producer import Producer
-from keyshared.broker.session import Session
-from keyshared.broker.shared import Account, SharedDelivery
-from keyshared.broker.single import SingleDelivery
 from keyshared.broker.subscription import Subscription
 from keyshared.broker.topic import Topic
 from keyshared.dispatch.cursor import Cursor

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from keyshared.broker.consumer import Consumer
-from keyshared.broker.delivery import Delivery, Mode
-from keyshared.broker.entries import Header
+from keyshared.broker.delivery.base import Delivery, Mode
+from keyshared.broker.delivery.shared import SharedDelivery
+from keyshared.broker.delivery.single import SingleDelivery
+from keyshared.broker.delivery.transient import TransientDelivery
 from keyshared.broker.meters import Meter
 from keyshared.broker.pace import Pace
-from keyshared.broker.protocol import Error, Refusal, SubType, Wire, bits_of
-from keyshared.broker.shared import SharedDelivery
-from keyshared.broker.single import SingleDelivery
-from keyshared.broker.transient import TransientDelivery
+from keyshared.broker.wire.entries import Header
+from keyshared.broker.wire.protocol import Error, Refusal, SubType, Wire, bits_of
 from keyshared.dispatch.cursor import Cursor
 
 if TYPE_CHECKING:

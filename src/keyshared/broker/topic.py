@@ -10,13 +10,13 @@ import msgspec
 from keyshared.broker.access import Producers
 from keyshared.broker.compaction import Compaction
 from keyshared.broker.context import Context
-from keyshared.broker.database import State
-from keyshared.broker.log import Keep, Log, SavedLog
 from keyshared.broker.meters import Meter
 from keyshared.broker.names import TopicName
 from keyshared.broker.policies import UNLIMITED
-from keyshared.broker.protocol import Error, Refusal
+from keyshared.broker.storage.database import State
+from keyshared.broker.storage.log import Keep, Log, SavedLog
 from keyshared.broker.subscription import Subscription, decode_parts, encode_parts
+from keyshared.broker.wire.protocol import Error, Refusal
 from keyshared.dispatch.cursor import Cursor
 
 SUBSCRIPTIONS_MAX = 10_000

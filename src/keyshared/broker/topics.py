@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from keyshared.broker.consumer import Consumer
 from keyshared.broker.context import Context
-from keyshared.broker.database import TOPIC_ID_MAX
 from keyshared.broker.names import TopicName
 from keyshared.broker.pace import paced
 from keyshared.broker.policies import AutoCreation, Policies
 from keyshared.broker.producer import Producer
-from keyshared.broker.protocol import Error, Refusal
+from keyshared.broker.storage.database import TOPIC_ID_MAX
 from keyshared.broker.subscription import Subscription
 from keyshared.broker.topic import NOT_STORED, Topic
+from keyshared.broker.wire.protocol import Error, Refusal
 
 TOPICS_MAX = 100_000
 PARTITIONS_MAX = 10_000

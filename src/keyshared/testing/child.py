@@ -18,8 +18,8 @@ from pathlib import Path
 from keyshared.broker import server
 from keyshared.broker.listening import Site
 from keyshared.broker.names import TopicName
-from keyshared.broker.protocol import Refusal
 from keyshared.broker.subscription import Subscription
+from keyshared.broker.wire.protocol import Refusal
 
 _PARENT_CHECK_INTERVAL = 0.2
 _HEADERS_PER_READ = 1_000

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from keyshared.broker.protocol import Type
+from keyshared.broker.wire.protocol import Type
 from tests.broker.raw import Client
 from tests.broker.server import PATIENCE
 

@@ -7,7 +7,7 @@ import ssl
 import pulsar
 import pytest
 
-from keyshared.broker.protocol import Type
+from keyshared.broker.wire.protocol import Type
 from keyshared.sources import PulsarSource, SourceError
 from tests.broker.raw import Client
 from tests.broker.security.support import BAD_TOKENS, request, tls_flags, token, token_flags

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from keyshared.broker.connection import _HANDLERS
-from keyshared.broker.protocol import Command, Error, Type
+from keyshared.broker.commands.connection import _HANDLERS
+from keyshared.broker.wire.protocol import Command, Error, Type
 from tests.broker.raw import Client
 from tests.broker.security.support import BAD_TOKENS, logged_in, login, request, token, token_flags
 from tests.broker.server import running_broker
@@ -121,7 +121,7 @@ def expiring(guarded, tmp_path_factory):
     """
     folder = tmp_path_factory.mktemp("impatient")
     script = (
-        "from keyshared import cli; from keyshared.broker import connection; "
+        "from keyshared import cli; from keyshared.broker.commands import connection; "
         "connection.RENEWAL_PATIENCE = 0.05; cli.main()"
     )
     program = [sys.executable, "-c", script]

@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 
 from keyshared.broker.guard import Guard, Tokens
-from keyshared.broker.protocol import Refusal
 from keyshared.broker.token_keys import UnfitKey, keys_in
+from keyshared.broker.wire.protocol import Refusal
 from keyshared.cli.serve import serve
 from keyshared.cli.status import CommandError
 from tests.broker.security.support import (

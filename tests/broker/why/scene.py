@@ -9,7 +9,7 @@ import urllib.request
 from urllib.parse import quote, urlencode
 
 from keyshared import HashRing
-from keyshared.broker.protocol import SingleMetadata, SubType, Type
+from keyshared.broker.wire.protocol import SingleMetadata, SubType, Type
 from tests.broker.raw import Client, sized
 
 SECRET = "a secret that only these tests use, and long enough"

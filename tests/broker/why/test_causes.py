@@ -8,10 +8,10 @@ import pytest
 
 from keyshared import HashRing, StickyRanges
 from keyshared.broker import server
-from keyshared.broker.protocol import SubType
 from keyshared.broker.why import live, search
 from keyshared.broker.why.facts import Cause, Facts
 from keyshared.broker.why.words import explain
+from keyshared.broker.wire.protocol import SubType
 from tests.broker.server import running_broker, wait_until
 from tests.broker.why.scene import Scene, call, keys_of
 

@@ -12,7 +12,7 @@ import threading
 import pulsar
 import pytest
 
-from keyshared.broker.protocol import NO_REQUEST, Type
+from keyshared.broker.wire.protocol import NO_REQUEST, Type
 from keyshared.sources import SourceError
 from keyshared.sources.pulsar import PulsarSource
 from tests.broker.raw import frame

@@ -16,7 +16,7 @@ from keyshared.broker.http import admin, dashboard
 from keyshared.broker.http.routes import Call, HttpError, Route
 from keyshared.broker.listening import Site
 from keyshared.broker.policies import Right
-from keyshared.broker.protocol import Error, Refusal
+from keyshared.broker.wire.protocol import Error, Refusal
 
 log = logging.getLogger("keyshared.broker.http")
 

@@ -8,15 +8,15 @@ from typing import Any
 from urllib.parse import quote_from_bytes
 
 from keyshared.broker.consumer import Consumer
-from keyshared.broker.delivery import STICKY_SLOTS
+from keyshared.broker.delivery.base import STICKY_SLOTS
+from keyshared.broker.delivery.shared import SharedDelivery
 from keyshared.broker.pace import Pace
-from keyshared.broker.protocol import SubType
-from keyshared.broker.shared import SharedDelivery
 from keyshared.broker.subscription import Subscription
 from keyshared.broker.topic import Topic
 from keyshared.broker.why.search import age_of
 from keyshared.broker.why.stalls import stall_of_consumer, stall_of_key
 from keyshared.broker.why.words import quoted
+from keyshared.broker.wire.protocol import SubType
 from keyshared.selection import Selector
 
 SUBSCRIPTIONS_SHOWN = 10

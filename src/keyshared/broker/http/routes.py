@@ -7,10 +7,10 @@ import msgspec
 from aiohttp import web
 
 from keyshared.broker.guard import Identity
-from keyshared.broker.journal import CANNOT_SAVE
 from keyshared.broker.listening import Site
 from keyshared.broker.names import TopicName, checked_name
 from keyshared.broker.policies import Right
+from keyshared.broker.storage.journal import CANNOT_SAVE
 from keyshared.broker.subscription import Subscription
 from keyshared.broker.topic import Topic
 

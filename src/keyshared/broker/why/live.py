@@ -5,10 +5,9 @@ import time
 
 from keyshared._text import count_of
 from keyshared.broker.consumer import Consumer
-from keyshared.broker.delivery import Mode, selector_for
+from keyshared.broker.delivery.base import Mode, selector_for
+from keyshared.broker.delivery.shared import SharedDelivery
 from keyshared.broker.pace import Pace
-from keyshared.broker.protocol import SubType
-from keyshared.broker.shared import SharedDelivery
 from keyshared.broker.subscription import Subscription
 from keyshared.broker.why.facts import Cause, ConsumerFacts, Facts, Tally
 from keyshared.broker.why.search import Search, age_of
@@ -19,6 +18,7 @@ from keyshared.broker.why.stalls import (
     stall_of_key,
 )
 from keyshared.broker.why.words import quoted
+from keyshared.broker.wire.protocol import SubType
 
 SEARCH_PATIENCE = 3.0  # Seconds, for all partitions together.
 _NAMED_MAX = 3

@@ -2,14 +2,14 @@
 
 import time
 
-from keyshared.broker.batches import MESSAGES_MAX, batch_keys
 from keyshared.broker.consumer import Consumer
-from keyshared.broker.entries import Header, open_entry
+from keyshared.broker.delivery.shared import SharedDelivery
+from keyshared.broker.delivery.single import SingleDelivery
 from keyshared.broker.pace import Pace
-from keyshared.broker.shared import SharedDelivery
-from keyshared.broker.single import SingleDelivery
 from keyshared.broker.subscription import Subscription
 from keyshared.broker.why.facts import Facts, Tally
+from keyshared.broker.wire.batches import MESSAGES_MAX, batch_keys
+from keyshared.broker.wire.entries import Header, open_entry
 
 SPAN = 1_000  # Positions in one query.
 

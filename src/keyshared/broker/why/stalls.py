@@ -1,7 +1,7 @@
 """Names the rule that keeps a key's next message back, from what the dispatcher has in memory."""
 
 from keyshared.broker.consumer import Consumer
-from keyshared.broker.shared import SharedDelivery
+from keyshared.broker.delivery.shared import SharedDelivery
 from keyshared.broker.subscription import Subscription
 from keyshared.broker.why.facts import Cause
 

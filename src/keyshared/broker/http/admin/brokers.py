@@ -5,13 +5,13 @@ from importlib.metadata import version
 
 from aiohttp import web
 
-from keyshared.broker.catalog import CLUSTER
 from keyshared.broker.http.admin.common import ADMIN, check_clusters
 from keyshared.broker.http.admin.lookup import urls_for
 from keyshared.broker.http.routes import Call, HttpError, Routes
-from keyshared.broker.journal import CANNOT_SAVE
 from keyshared.broker.policies import Right
-from keyshared.broker.protocol import unsupported
+from keyshared.broker.storage.catalog import CLUSTER
+from keyshared.broker.storage.journal import CANNOT_SAVE
+from keyshared.broker.wire.protocol import unsupported
 
 routes = Routes()
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from yarl import URL
 
+from keyshared.broker.commands.lookups import url_of
 from keyshared.broker.http.routes import TOPIC, Call, Routes
-from keyshared.broker.lookups import url_of
 
 routes = Routes()
 

@@ -10,12 +10,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from keyshared.broker import stats
-from keyshared.broker.catalog import CLUSTER
 from keyshared.broker.http.admin.figures import subscriptions_of
 from keyshared.broker.http.routes import Call, Routes
 from keyshared.broker.pace import paced
 from keyshared.broker.policies import Right
 from keyshared.broker.stats import Figures
+from keyshared.broker.storage.catalog import CLUSTER
 from keyshared.broker.topic import Topic
 
 routes = Routes()

@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from keyshared.broker.catalog import CLUSTER
 from keyshared.broker.http.admin.common import (
     ADMIN,
     check_clusters,
@@ -15,6 +14,7 @@ from keyshared.broker.http.routes import NAMESPACE, Call, HttpError, Routes
 from keyshared.broker.names import TopicName, tenant_of
 from keyshared.broker.pace import paced
 from keyshared.broker.policies import Right
+from keyshared.broker.storage.catalog import CLUSTER
 
 routes = Routes(ADMIN + "namespaces/")
 

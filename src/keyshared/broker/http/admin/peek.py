@@ -7,14 +7,14 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from keyshared.broker.batches import UNPACKED_BYTES_MAX, unpack
-from keyshared.broker.entries import open_entry
 from keyshared.broker.http.admin.common import ADMIN, SUBSCRIPTION, single_topic, whole_number
 from keyshared.broker.http.routes import TOPIC, Call, HttpError, Routes
 from keyshared.broker.policies import Right
-from keyshared.broker.protocol import Wire, text_of
 from keyshared.broker.stats import iso_time
 from keyshared.broker.topic import Topic
+from keyshared.broker.wire.batches import UNPACKED_BYTES_MAX, unpack
+from keyshared.broker.wire.entries import open_entry
+from keyshared.broker.wire.protocol import Wire, text_of
 
 HEADERS_SIZE_MAX = 60_000  # Clients give up on a reply at about 64 KiB of them.
 

@@ -6,7 +6,7 @@ from keyshared.broker.http.admin.common import ADMIN, change_policies, own_polic
 from keyshared.broker.http.routes import NAMESPACE, TOPIC, Call, HttpError, Routes
 from keyshared.broker.names import checked_name
 from keyshared.broker.policies import Right
-from keyshared.broker.protocol import unsupported
+from keyshared.broker.wire.protocol import unsupported
 
 ROLES_MAX = 10_000  # On one tenant, namespace or topic.
 

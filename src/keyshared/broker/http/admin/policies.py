@@ -7,7 +7,6 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from aiohttp import web
 
-from keyshared.broker.catalog import CLUSTER
 from keyshared.broker.http.admin.common import (
     ADMIN,
     change_policies,
@@ -27,8 +26,9 @@ from keyshared.broker.policies import (
     Retention,
     Right,
 )
-from keyshared.broker.protocol import unsupported
+from keyshared.broker.storage.catalog import CLUSTER
 from keyshared.broker.topics import PARTITIONS_MAX
+from keyshared.broker.wire.protocol import unsupported
 
 routes = Routes(ADMIN)
 

@@ -6,13 +6,13 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from keyshared.broker.catalog import Schema
 from keyshared.broker.compatibility import SchemaType, check_valid
 from keyshared.broker.http.admin.common import ADMIN, existing_namespace, whole_number
 from keyshared.broker.http.routes import NAMESPACE, Call, HttpError, Routes
 from keyshared.broker.names import NON_PERSISTENT, TopicName
 from keyshared.broker.policies import Right
-from keyshared.broker.protocol import Refusal
+from keyshared.broker.storage.catalog import Schema
+from keyshared.broker.wire.protocol import Refusal
 
 routes = Routes(ADMIN + "schemas/" + NAMESPACE + "/{topic:[^/]+}/")
 

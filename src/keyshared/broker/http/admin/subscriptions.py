@@ -14,9 +14,9 @@ from keyshared.broker.http.admin.common import (
 from keyshared.broker.http.routes import TOPIC, Call, HttpError, Routes
 from keyshared.broker.pace import paced
 from keyshared.broker.policies import Right
-from keyshared.broker.protocol import unsupported
 from keyshared.broker.subscription import Subscription
 from keyshared.broker.topic import Topic
+from keyshared.broker.wire.protocol import unsupported
 
 routes = Routes(ADMIN)
 

@@ -2,12 +2,12 @@
 
 import msgspec
 
-from keyshared.broker.catalog import CLUSTER, Tenant
 from keyshared.broker.http.admin.common import ADMIN, check_clusters
 from keyshared.broker.http.admin.namespaces import check_new_name, namespaces_of, remove_namespace
 from keyshared.broker.http.admin.permissions import check_roles
 from keyshared.broker.http.routes import Call, HttpError, Routes
 from keyshared.broker.policies import Right
+from keyshared.broker.storage.catalog import CLUSTER, Tenant
 
 routes = Routes(ADMIN + "tenants")
 

@@ -2,13 +2,13 @@
 
 import secrets
 
-from keyshared.broker.journal import CANNOT_SAVE
+from keyshared.broker.commands.session import Session
 from keyshared.broker.names import checked_name
 from keyshared.broker.policies import Right
 from keyshared.broker.producer import Producer
-from keyshared.broker.protocol import Error, Refusal, Type, Violation, Wire
 from keyshared.broker.schemas import schema_of, version_bytes
-from keyshared.broker.session import Session
+from keyshared.broker.storage.journal import CANNOT_SAVE
+from keyshared.broker.wire.protocol import Error, Refusal, Type, Violation, Wire
 
 
 def open_producer(session: Session, request: Wire) -> None:

@@ -16,9 +16,9 @@ from typing import Protocol
 
 import msgspec
 
-from keyshared.broker.database import Database, NewEntry, Sequences, State
-from keyshared.broker.entries import Header
-from keyshared.broker.folder import StorageError
+from keyshared.broker.storage.database import Database, NewEntry, Sequences, State
+from keyshared.broker.storage.folder import StorageError
+from keyshared.broker.wire.entries import Header
 
 log = logging.getLogger("keyshared.broker")
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import cast
 
-from keyshared.broker.frames import FrameReader, frame
-from keyshared.broker.protocol import Type, Violation, Wire
+from keyshared.broker.wire.frames import FrameReader, frame
+from keyshared.broker.wire.protocol import Type, Violation, Wire
 
 log = logging.getLogger("keyshared.broker")
 

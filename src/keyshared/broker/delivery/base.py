@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from keyshared.broker.consumer import Consumer
-from keyshared.broker.protocol import Error, Refusal, SubType
+from keyshared.broker.wire.protocol import Error, Refusal, SubType
 from keyshared.selection import HashRing, Selector, StickyRanges
 
 if TYPE_CHECKING:

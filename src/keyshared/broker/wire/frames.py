@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
-from keyshared.broker.protocol import Command, Type, Violation, Wire
+from keyshared.broker.wire.protocol import Command, Type, Violation, Wire
 
 MESSAGE_SIZE_MAX = 5 * 2**20
 FRAME_SIZE_MAX = MESSAGE_SIZE_MAX + 10_240  # Clients allow this much for the command.

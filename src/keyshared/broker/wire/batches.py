@@ -8,8 +8,8 @@ from itertools import islice
 import cramjam
 from google.protobuf.message import DecodeError
 
-from keyshared.broker.keys import own_key
-from keyshared.broker.protocol import SingleMetadata, Wire
+from keyshared.broker.wire.keys import own_key
+from keyshared.broker.wire.protocol import SingleMetadata, Wire
 
 # Clients close a batch at 128 KiB or 1,000 messages unless told otherwise, and at 5 MiB at most.
 UNPACKED_BYTES_MAX = 8 * 2**20
@@ -29,6 +29,22 @@ _FILLERS: dict[int, Callable[[memoryview, bytearray], int]] = {
 def batch_keys(metadata: Wire, payload: memoryview) -> Iterator[bytes | None]:
     """The keys of a batch's first `MESSAGES_MAX` messages, in order; None stands for no key."""
     return map(own_key, islice(batch_messages(metadata, payload), MESSAGES_MAX))
+
+
+def plainly_has_one_key(metadata: Wire, payload: memoryview, key: bytes) -> bool:
+    """Whether an uncompressed batch spells `key` out once for each message, as its partition key.
+
+    Counting is far quicker than parsing, and settles what key-based batching makes. If payloads
+    happen to make up the count, one batch goes without its warning.
+    """
+    if metadata.compression != _NONE:
+        return False
+    spelled = SingleMetadata(partition_key=key).SerializeToString()
+    if bytes(payload).count(spelled) != metadata.num_messages_in_batch:
+        return False
+    for single in islice(batch_messages(metadata, payload), 1):
+        return bool(own_key(single) == key and not single.HasField("ordering_key"))
+    return False
 
 
 def batch_messages(metadata: Wire, payload: memoryview) -> Iterator[Wire]:

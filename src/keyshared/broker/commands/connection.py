@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from keyshared.broker import consuming, lookups, producing
-from keyshared.broker.frames import MESSAGE_SIZE_MAX
-from keyshared.broker.protocol import (
+from keyshared.broker.commands import consuming, lookups, producing
+from keyshared.broker.commands.session import Session
+from keyshared.broker.wire.frames import MESSAGE_SIZE_MAX
+from keyshared.broker.wire.protocol import (
     NO_REQUEST,
     PROTOCOL_VERSION,
     Error,
@@ -16,7 +17,6 @@ from keyshared.broker.protocol import (
     Wire,
     unsupported,
 )
-from keyshared.broker.session import Session
 
 RENEWAL_PATIENCE = 10.0  # How long a client whose token has expired has to send a new one.
 _EXPIRY_CHECK_MAX = 60.0  # The wall clock may be changed meanwhile.

@@ -4,11 +4,11 @@ import google_crc32c
 import msgspec
 from google.protobuf.message import DecodeError
 
-from keyshared.broker.batches import batch_keys
-from keyshared.broker.frames import FRAME_SIZE_MAX
-from keyshared.broker.keys import own_key, spreading_key
 from keyshared.broker.names import NAME_LENGTH_MAX
-from keyshared.broker.protocol import Error, Metadata, Refusal, Violation, Wire
+from keyshared.broker.wire.batches import batch_keys, plainly_has_one_key
+from keyshared.broker.wire.frames import FRAME_SIZE_MAX
+from keyshared.broker.wire.keys import own_key, spreading_key
+from keyshared.broker.wire.protocol import Error, Metadata, Refusal, Violation, Wire
 
 KEY_SIZE_MAX = 2**15  # The key of every waiting entry is in memory.
 BATCH_SIZE_MAX = 2**20
@@ -95,6 +95,8 @@ def _look_into_batch(
     metadata: Wire, payload: memoryview, outer_key: bytes | None
 ) -> tuple[bytes | None, str | None]:
     """Some clients leave the key inside, and most put several keys in a batch by default."""
+    if outer_key is not None and plainly_has_one_key(metadata, payload, outer_key):
+        return outer_key, None
     keys = batch_keys(metadata, payload)
     first = next(keys, None)
     mixed_by = None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from pyroaring import BitMap64
 
-from keyshared.broker.entries import Header
+from keyshared.broker.wire.entries import Header
 
 if TYPE_CHECKING:
     from keyshared.broker.subscription import Subscription

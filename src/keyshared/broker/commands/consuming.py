@@ -4,13 +4,17 @@ import time
 from typing import Any
 
 from keyshared.broker import stats
+from keyshared.broker.commands.session import Session
 from keyshared.broker.consumer import Consumer
-from keyshared.broker.delivery import Mode
-from keyshared.broker.entries import open_entry
-from keyshared.broker.journal import CANNOT_SAVE
+from keyshared.broker.delivery.base import Mode
 from keyshared.broker.names import checked_name
 from keyshared.broker.policies import Right
-from keyshared.broker.protocol import (
+from keyshared.broker.schemas import schema_of
+from keyshared.broker.storage.journal import CANNOT_SAVE
+from keyshared.broker.subscription import Subscription
+from keyshared.broker.topic import Topic
+from keyshared.broker.wire.entries import open_entry
+from keyshared.broker.wire.protocol import (
     CUMULATIVE,
     EARLIEST,
     STICKY,
@@ -23,10 +27,6 @@ from keyshared.broker.protocol import (
     text_of,
     unsupported,
 )
-from keyshared.broker.schemas import schema_of
-from keyshared.broker.session import Session
-from keyshared.broker.subscription import Subscription
-from keyshared.broker.topic import Topic
 
 _NOT_CONNECTED = "that consumer is not connected"
 

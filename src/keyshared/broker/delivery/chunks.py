@@ -7,7 +7,7 @@ import logging
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from keyshared.broker.entries import CHUNKS_MAX, Header
+from keyshared.broker.wire.entries import CHUNKS_MAX, Header
 
 if TYPE_CHECKING:
     from keyshared.broker.subscription import Subscription

@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from keyshared.broker.chunks import ChunkAssembler
 from keyshared.broker.consumer import Consumer
-from keyshared.broker.delays import Delays
-from keyshared.broker.delivery import READ_SIZE, Delivery, Mode, join_selector, selector_for
-from keyshared.broker.entries import Header
-from keyshared.broker.protocol import SubType, bits_of
+from keyshared.broker.delivery.base import READ_SIZE, Delivery, Mode, join_selector, selector_for
+from keyshared.broker.delivery.chunks import ChunkAssembler
+from keyshared.broker.delivery.delays import Delays
+from keyshared.broker.wire.entries import Header
+from keyshared.broker.wire.protocol import SubType, bits_of
 from keyshared.dispatch.dispatcher import Dispatcher
 from keyshared.dispatch.ticket import Ticket
 

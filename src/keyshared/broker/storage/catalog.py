@@ -5,11 +5,11 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from keyshared.broker.database import Database, State
-from keyshared.broker.journal import Journal
 from keyshared.broker.names import TopicName, tenant_of
 from keyshared.broker.policies import Policies, Right
-from keyshared.broker.protocol import Error, Refusal
+from keyshared.broker.storage.database import Database, State
+from keyshared.broker.storage.journal import Journal
+from keyshared.broker.wire.protocol import Error, Refusal
 
 CLUSTER = "standalone"
 RECORDS_MAX = 100_000  # Of each kind.

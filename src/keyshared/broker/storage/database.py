@@ -11,8 +11,8 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from keyshared.broker.entries import Header
-from keyshared.broker.folder import DataFolder, StorageError
+from keyshared.broker.storage.folder import DataFolder, StorageError
+from keyshared.broker.wire.entries import Header
 
 VERSION = 2
 SEQUENCE_LIFETIME = 7 * 86_400  # How long deduplication remembers a silent producer.

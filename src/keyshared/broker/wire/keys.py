@@ -3,7 +3,7 @@
 import base64
 import binascii
 
-from keyshared.broker.protocol import Wire
+from keyshared.broker.wire.protocol import Wire
 
 _UNREADABLE = b"NONE_KEY"
 

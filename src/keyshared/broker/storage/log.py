@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from keyshared.broker.database import Database
-from keyshared.broker.entries import Header, open_entry
+from keyshared.broker.storage.database import Database
+from keyshared.broker.wire.entries import Header, open_entry
 from keyshared.dispatch.cursor import Cursor
 
 TRIMS_PER_COMMIT = 4_096

@@ -6,8 +6,8 @@ A read pointer is enough. Lanes would be wrong: a cumulative ack would finish wh
 from __future__ import annotations
 
 from keyshared.broker.consumer import Consumer
-from keyshared.broker.delivery import READ_SIZE, Delivery
-from keyshared.broker.protocol import SubType
+from keyshared.broker.delivery.base import READ_SIZE, Delivery
+from keyshared.broker.wire.protocol import SubType
 
 
 class SingleDelivery(Delivery):

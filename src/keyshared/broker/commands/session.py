@@ -6,13 +6,13 @@ from abc import ABC
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from keyshared.broker.frames import frame
+from keyshared.broker.commands.link import Link, Links
 from keyshared.broker.guard import Identity
-from keyshared.broker.journal import CANNOT_SAVE, ROW_OVERHEAD
-from keyshared.broker.link import Link, Links
 from keyshared.broker.names import TopicName
 from keyshared.broker.policies import Right
-from keyshared.broker.protocol import Error, Refusal, Type
+from keyshared.broker.storage.journal import CANNOT_SAVE, ROW_OVERHEAD
+from keyshared.broker.wire.frames import frame
+from keyshared.broker.wire.protocol import Error, Refusal, Type
 
 if TYPE_CHECKING:
     from keyshared.broker.consumer import Consumer

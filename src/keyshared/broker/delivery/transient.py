@@ -6,9 +6,9 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from keyshared.broker.consumer import Consumer
-from keyshared.broker.delivery import Delivery, Mode, join_selector, selector_for
-from keyshared.broker.entries import Header
-from keyshared.broker.protocol import SubType
+from keyshared.broker.delivery.base import Delivery, Mode, join_selector, selector_for
+from keyshared.broker.wire.entries import Header
+from keyshared.broker.wire.protocol import SubType
 
 if TYPE_CHECKING:
     from keyshared.broker.subscription import Subscription

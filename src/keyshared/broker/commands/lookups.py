@@ -3,11 +3,11 @@
 from typing import Any
 
 from keyshared._addresses import host_and_port
-from keyshared.broker.frames import MESSAGE_SIZE_MAX
+from keyshared.broker.commands.session import Session
 from keyshared.broker.names import checked_name
-from keyshared.broker.protocol import Error, Refusal, Type, Wire, unsupported
 from keyshared.broker.schemas import version_bytes
-from keyshared.broker.session import Session
+from keyshared.broker.wire.frames import MESSAGE_SIZE_MAX
+from keyshared.broker.wire.protocol import Error, Refusal, Type, Wire, unsupported
 
 PARTITIONS_FOUND, PARTITIONS_FAILED = 0, 1
 LOOKUP_CONNECT, LOOKUP_FAILED = 1, 2

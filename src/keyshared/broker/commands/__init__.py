@@ -1,0 +1,1 @@
+"""One client's connection, and the answer to each of its commands."""

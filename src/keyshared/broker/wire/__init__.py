@@ -1,0 +1,1 @@
+"""Pulsar's protocol as bytes: frames, commands, entries and batches."""
