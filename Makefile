@@ -27,7 +27,9 @@ PRINT_DEPENDENCIES := import sys, tomllib; \
 run: $(VENV)/.package $(VENV)/.flights
 	$(BIN)/python examples/flights.py
 
+# Hundreds of tests start the command. Where Python may not write bytecode, each would compile it.
 test: lint $(VENV)/.flights
+	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses auto --dist loadfile
 
 # The tests on a real Kafka and a real Pulsar, which `test` skips outside CI. Needs Java and Maven.

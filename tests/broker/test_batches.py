@@ -9,7 +9,9 @@ import cramjam
 import pytest
 
 from keyshared.broker.wire.batches import MESSAGES_MAX, UNPACKED_BYTES_MAX, batch_keys
+from keyshared.broker.wire.entries import read_entry
 from keyshared.broker.wire.protocol import Metadata, SingleMetadata
+from tests.broker import raw
 
 
 def unfinished_zlib(data):
@@ -132,3 +134,17 @@ def test_mutated_batches_never_raise(codec):
         mutant[rng.randrange(len(mutant))] = rng.randrange(256)
         counts.add(len(list(batch_keys(metadata, memoryview(mutant)))))
     assert {0, 20} <= counts <= set(range(21))
+
+
+@pytest.mark.parametrize(
+    ("inner", "is_mixed"),
+    [
+        ([{"partition_key": b"a"}] * 3, False),
+        ([{"partition_key": b"a"}, {"partition_key": b"ab"}, {"partition_key": b"a"}], True),
+        ([{"partition_key": b"a", "ordering_key": b"%d" % n} for n in range(3)], True),
+    ],
+)
+def test_counting_the_key_agrees_with_parsing(inner, is_mixed):
+    singles = (SingleMetadata(payload_size=0, **it).SerializeToString() for it in inner)
+    data = raw.entry(b"".join(map(raw.sized, singles)), num_messages_in_batch=3, partition_key=b"a")
+    assert (read_entry(data)[0].mixed_by is not None) == is_mixed

@@ -76,8 +76,21 @@ class Backlog:
         now = time.monotonic()
         if now - self._newest.read_at > AGE_RESOLUTION:
             self._newest = Cohort(now)
-        cohort, in_window, lanes = self._newest, self.payloads.in_window, self.dispatcher.lanes
-        add = self.dispatcher.add
+        cohort, in_window = self._newest, self.payloads.in_window
+        before, lanes_before = len(in_window), len(self.dispatcher.lanes)
+        try:
+            self._enter(messages, cohort)
+        finally:  # Those before a bad key still count.
+            if added := len(in_window) - before:
+                self._cohorts[cohort] = None
+                self._note_oldest()
+                cohort.unfinished += added
+                self.unfinished += added
+                is_new = len(self.dispatcher.lanes) > lanes_before
+                self.read_since_a_new_lane = 0 if is_new else self.read_since_a_new_lane + added
+
+    def _enter(self, messages: list[Message], cohort: Cohort) -> None:
+        in_window, add = self.payloads.in_window, self.dispatcher.add
         for message, arrival in zip(messages, self._arrivals, strict=False):
             key = message.key
             key_type = type(key)
@@ -92,18 +105,11 @@ class Backlog:
                 self._partitions.add(partition)
             if type(message) is Unreadable:
                 self.suspects.add(arrival)
-            entry = in_window[arrival] = Entry(
-                arrival, key, lane, 1, None, message, key_type, cohort
-            )
-            self.read_since_a_new_lane = self.read_since_a_new_lane + 1 if lane in lanes else 0
+            entry = Entry(arrival, key, lane, 1, None, message, key_type, cohort)
+            in_window[arrival] = entry
             add(entry)
-            self.unfinished += 1
             if self.held and self.is_held(lane):
                 self.held += 1
-            if not cohort.unfinished:
-                self._cohorts[cohort] = None
-                self._note_oldest()
-            cohort.unfinished += 1
 
     def lanes_of(self, key: bytes) -> list[Hashable]:
         """The key's lanes: one in each partition where it has unfinished messages."""
@@ -212,9 +218,10 @@ class Backlog:
         if self.suspects:
             self.suspects.discard(entry.arrival)
         self.unfinished -= 1
-        entry.cohort.unfinished -= 1
-        if not entry.cohort.unfinished:
-            del self._cohorts[entry.cohort]
+        cohort = entry.cohort
+        cohort.unfinished -= 1
+        if not cohort.unfinished:
+            del self._cohorts[cohort]
             self._note_oldest()
 
     def _note_oldest(self) -> None:
