@@ -1,4 +1,7 @@
+import mmap
 import random
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -100,3 +103,14 @@ def test_it_finds_only_what_every_other_cursor_has_finished():
     assert kept.finished_by(others, below=10, limit=9) == [5]
     assert list(kept.open_positions()) == [0, 1, 4, 5, 6, 7, 8, 9]
     assert list(untouched.open_positions()) == list(range(10))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_finding_nothing_leaks_nothing():
+    def pages():
+        return int(Path("/proc/self/statm").read_text().split()[1])
+
+    empty, short, before = Cursor(), cursor_over(range(3), finished=[]), pages()
+    for _ in range(100_000):
+        assert not [*short.open_from(9, 1), *empty.open_positions(), *empty.finished_by([], 9, 1)]
+    assert (pages() - before) * mmap.PAGESIZE < 10 * 2**20

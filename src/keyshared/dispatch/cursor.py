@@ -45,7 +45,7 @@ class Cursor:
         return self._open[index]
 
     def open_positions(self) -> Iterator[int]:
-        return iter(self._open.copy())
+        return _from(self._open.copy(), 0)
 
     def is_finished(self, position: int) -> bool:
         return position < self._end and position not in self._open
@@ -98,14 +98,14 @@ class Cursor:
             self._end = self._unread = end
 
     def open_from(self, start: int, limit: int) -> list[int]:
-        return list(islice(self._open.iter_equal_or_larger(start), limit))
+        return list(islice(_from(self._open, start), limit))
 
     def finished_by(self, others: Iterable[Cursor], below: int, limit: int) -> list[int]:
         """Up to `limit` open positions under `below` that all others have finished."""
         candidates = self._open
         for other in others:
             candidates, below = candidates - other._open, min(below, other._end)
-        return list(islice(takewhile(below.__gt__, candidates), limit))
+        return list(islice(takewhile(below.__gt__, _from(candidates, 0)), limit))
 
     def copy(self) -> Cursor:
         return Cursor.from_bytes(self.to_bytes())
@@ -134,3 +134,10 @@ class Cursor:
             raise ValueError("the cursor has an open position past its end")
         cursor._unread = cursor.mark
         return cursor
+
+
+def _from(positions: BitMap64, start: int) -> Iterator[int]:
+    # pyroaring 1.2 never frees an iterator that has nothing to give.
+    if not positions or positions.max() < start:
+        return iter(())
+    return positions.iter_equal_or_larger(start)
