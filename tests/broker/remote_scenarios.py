@@ -154,6 +154,7 @@ class Scenarios:
         assert (letter.key, letter.value) == ("key", "poison")
         assert consumer.poll(0.1) is None
 
+    @ours_only  # Pulsar picks the active one by a hash of the topic's name.
     def test_failover_redelivers_and_hands_over(self, client, topic):
         active = client.consumer(topic, "Failover", name="a", receipts=True)
         standby = client.consumer(topic, "Failover", name="b")

@@ -96,9 +96,11 @@ def test_sigterm_saves_the_latest_acks_and_connected_clients_carry_on(topic):
     consumer = topic.subscribe()
     numbers = topic.publish(["k"] * 1001)
     consumer.take(1001)
-    consumer.ack(*numbers[1:])  # the client sends a thousand acks without waiting
     unread = topic.publish(["k"])
     assert consumer.take() == unread
+    assert topic.backlog() == 1002
+    consumer.ack(*numbers[1:])
+    wait_until(lambda: topic.backlog() == 2)  # They have arrived, and their save is not yet due.
     assert topic.broker.stop() == 0
 
     topic.broker.start()

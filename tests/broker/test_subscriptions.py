@@ -49,6 +49,7 @@ def test_the_kind_belongs_to_the_connected_consumers(topic):
         consumer.close()
 
 
+@ours_only  # Pulsar picks the active one by a hash of the topic's name.
 def test_a_standby_takes_over_from_the_first_unacked_message(topic):
     active, standby = topic.subscribe("a", FAILOVER), topic.subscribe("b", FAILOVER)
     numbers = topic.publish("abcdef")
