@@ -103,11 +103,12 @@ class Dispatcher(Generic[Consumer, AnyTicket]):
             if self._selector is not None and ticket.key is not None:
                 slot = self._selector.slot(ticket.key)
                 self._lanes_by_slot.setdefault(slot, {})[ticket.lane] = None
-        elif lane.rest is not None and lane.head is not None:
-            return lane.rest.push(ticket)
+        elif lane.rest is not None:  # Then it has a head too, which is older.
+            lane.rest.push(ticket)
         else:
             lane.push(ticket)
-        return self._review(lane) if lane.head is ticket else None
+        if lane.head is ticket:
+            self._review(lane)
 
     def ack(self, ticket: AnyTicket) -> bool:
         """Finish a message in flight. Returns False if it had been withdrawn."""

@@ -4,6 +4,7 @@ import itertools
 import os
 import queue
 from collections.abc import AsyncIterable, Generator, Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from keyshared.pool.message import Message
@@ -52,7 +53,7 @@ class _SequenceSource(Source):
         start = self._position
         pairs = self._pairs[start : start + limit]
         if set(map(type, pairs)) == {tuple} and set(map(len, pairs)) == {2}:
-            keys, values = zip(*pairs, strict=True)
+            keys, values = map(itemgetter(0), pairs), map(itemgetter(1), pairs)
             self._position += len(pairs)
             return list(map(Message, keys, values, itertools.count(start)))
         messages = []

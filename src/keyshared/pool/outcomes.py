@@ -57,8 +57,9 @@ class Outcomes:
 
     def settle_at_once(self, call: Call) -> bool:
         """Finish a single message that succeeded and needs no callback, and say whether it was."""
-        is_simple = self._is_plain and not self._revocations.leaving
-        if not is_simple or call.error is not None or call.began is None:
+        if call.error is not None or call.began is None:
+            return False
+        if not self._is_plain or self._revocations.leaving:
             return False
         entry = call.entries[0]
         self._source.finish(entry.message or self._load(entry))
