@@ -69,3 +69,12 @@ def test_an_epoch_that_the_topic_never_had_is_not_adopted(shared_broker):
     with Client(shared_broker) as client:
         wanted = {"producer_access_mode": 1, "topic_epoch": 2**64 - 1}
         assert client.ask(Type.PRODUCER, topic="epochs", **wanted).body.topic_epoch == 0
+
+
+def test_no_producer_passes_one_that_waits_to_be_exclusive(shared_broker):
+    with Client(shared_broker) as client:
+        client.produce("queued")
+        wanted = {"producer_id": 1, "producer_access_mode": AccessMode.WAIT_FOR_EXCLUSIVE}
+        assert not client.ask(Type.PRODUCER, topic="queued", **wanted).body.producer_ready
+        late = client.ask(Type.PRODUCER, topic="queued", producer_id=2)
+        assert late.body.error == Error.PRODUCER_BUSY

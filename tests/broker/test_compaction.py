@@ -7,7 +7,7 @@ import pytest
 from pulsar import CompressionType, ConsumerType
 from pulsar.schema import StringSchema
 
-from keyshared.broker.wire.protocol import SubType
+from keyshared.broker.wire.protocol import SubType, Type
 from tests.broker.clients import BATCHING, WAIT, Topic, ours_only, position, read_all
 from tests.broker.raw import Client, batch_of
 from tests.broker.server import PATIENCE, wait_until
@@ -173,3 +173,15 @@ def test_a_subscription_that_acks_the_survivors_has_no_backlog(topic, options):
     for _ in LATEST:
         consumer.raw.acknowledge(consumer.raw.receive(WAIT))
     wait_until(lambda: topic.backlog() == 0)
+
+
+@ours_only
+def test_what_only_a_reader_kept_goes_with_it(topic):
+    with Client(topic.broker) as client:
+        client.produce(topic.name)
+        client.subscribe(topic.name, permits=99)
+        client.subscribe(topic.name, "reader", SubType.EXCLUSIVE, consumer_id=1, durable=False)
+        fill_and_ack(client)
+        assert topic.admin("GET", "stats")["storageSize"] > 12 * 2**20
+        client.ask(Type.CLOSE_CONSUMER, consumer_id=1)
+        assert topic.admin("GET", "stats")["storageSize"] < 9 * 2**20

@@ -1,4 +1,6 @@
 import argparse
+import contextlib
+import io
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +9,7 @@ import atheris
 
 from tests.fuzz import __doc__ as purpose
 
-with atheris.instrument_imports(include=["keyshared"]):
+with atheris.instrument_imports(include=["keyshared"]), contextlib.redirect_stderr(io.StringIO()):
     from tests.fuzz.targets import TARGETS
 
 FOLDER = Path(__file__).parents[2] / "build" / "fuzz"

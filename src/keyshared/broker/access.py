@@ -44,6 +44,8 @@ class Producers:
             raise Refusal(Error.PRODUCER_FENCED, f"{self._topic.name} already has a producer")
         if (first := next(iter(self.connected.values()), None)) and first.mode != AccessMode.SHARED:
             raise Refusal(Error.PRODUCER_BUSY, f"{first.name!r} is the topic's exclusive producer")
+        if self.waiting:  # Or producers that overlap would keep it out for ever.
+            raise Refusal(Error.PRODUCER_BUSY, "a producer is waiting to be the topic's only one")
         if producer.name in self.connected:
             raise Refusal(Error.PRODUCER_BUSY, f"producer {producer.name!r} is already connected")
         self._admit(producer)

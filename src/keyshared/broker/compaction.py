@@ -74,6 +74,7 @@ class Compaction:
                 scan.add(position, data, self.parts.get(position))
             if len(scan.latest) > KEYS_MAX:
                 self.status, self.error = "ERROR", f"the topic has more than {KEYS_MAX:,} keys"
+                self._topic.refresh_policies()  # With no threshold, that lets the entries go.
                 return
             start = positions[-1] + 1
             await asyncio.sleep(0)

@@ -88,6 +88,8 @@ class Subscription:
     def note_change(self) -> None:
         if self.is_durable:
             self.topic.note_change(self.name)
+        elif self.topic.log.is_past_its_tail:  # This reader may have been keeping entries.
+            self.topic.note_change()
 
     # Members
 
