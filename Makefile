@@ -21,7 +21,7 @@ PRINT_DEPENDENCIES := import sys, tomllib; \
 	extras = [project["optional-dependencies"][name] for name in sys.argv[1:]]; \
 	print(*sum(extras, project["dependencies"]), sep="\n")
 
-.PHONY: run test test-peers test-newest test-free-threaded test-sanitizers lint soak fuzz bench clean
+.PHONY: run test test-slow test-newest test-free-threaded test-sanitizers lint soak fuzz bench clean
 .NOTPARALLEL:
 
 run: $(VENV)/.package $(VENV)/.flights
@@ -32,9 +32,9 @@ test: lint $(VENV)/.flights
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses auto --dist loadfile
 
-# The tests on a real Kafka and a real Pulsar, which `test` skips outside CI. Needs Java and Maven.
-test-peers: $(VENV)/.package $(VENV)/.group-test $(VENV)/.group-clients
-	KEYSHARED_PEERS=1 $(BIN)/pytest -m peers
+# What `test` skips outside CI: Kafka, Pulsar, the Java and Go clients, the browser, and long runs.
+test-slow: $(VENV)/.package $(VENV)/.group-test $(VENV)/.group-clients $(VENV)/.flights
+	KEYSHARED_SLOW=1 $(BIN)/pytest --numprocesses auto --dist loadfile -m slow
 
 # The installed package on the newest Python, from micromamba. What runs mostly outside it is left out.
 test-newest: $(NEWEST)/.copy

@@ -1,4 +1,4 @@
-"""The real Kafka and Pulsar. A test that uses either gets the mark `peers`."""
+"""The real Kafka and Pulsar, and which tests are too slow for every run."""
 
 import os
 import shutil
@@ -18,8 +18,13 @@ pytest.register_assert_rewrite(
 )
 
 
+WANTS_SLOW = os.environ.get("CI") == "true" or os.environ.get("KEYSHARED_SLOW") == "1"
+TOO_SLOW = "too slow for every run: CI runs it, and so does `make test-slow`"
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "peers: needs a real Kafka or Pulsar")
+    config.addinivalue_line("markers", "peers: needs a real Kafka or Pulsar, and so is slow")
+    config.addinivalue_line("markers", "slow: needs Java, Go or a browser, or a long time")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.
@@ -30,13 +35,17 @@ def pytest_collection_modifyitems(items):
             # The first start downloads the server, which may take longer than a test may.
             if not item.get_closest_marker("timeout"):
                 item.add_marker(pytest.mark.timeout(func_only=True))
+        if item.get_closest_marker("peers"):
+            item.add_marker("slow")
+        if item.get_closest_marker("slow") and not WANTS_SLOW:
+            item.add_marker(pytest.mark.skip(reason=TOO_SLOW))
 
 
 @pytest.fixture(scope="session")
 def peers():
     """Ask for this before starting a Kafka or Pulsar of your own."""
-    if os.environ.get("CI") != "true" and os.environ.get("KEYSHARED_PEERS") != "1":
-        pytest.skip("a real Kafka or Pulsar takes minutes: run `make test-peers`")
+    if not WANTS_SLOW:
+        pytest.skip(TOO_SLOW)
     for tool in TOOLS:
         if not shutil.which(tool):
             pytest.fail(f"{tool} is not installed")

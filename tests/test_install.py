@@ -49,6 +49,7 @@ def dist(tmp_path_factory):
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_a_wheel_brings_all_that_a_run_needs(dist, tmp_path):
     [wheel] = dist.glob("*.whl")
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
@@ -60,12 +61,14 @@ def test_a_wheel_brings_all_that_a_run_needs(dist, tmp_path):
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_an_sdist_builds_the_c_core(dist, tmp_path):
     [sdist] = dist.glob("*.tar.gz")
     assert version_after_installing(sdist, tmp_path) == f"keyshared {VERSION} (C core)\n"
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_a_git_url_builds_the_c_core(tmp_path):
     project = copy_project(tmp_path / "project")
     git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@localhost"]

@@ -11,7 +11,7 @@ from tests.broker.remote_scenarios import Scenarios
 SOURCES = Path(__file__).with_name("go")
 
 # The first build downloads the client, which may take longer than a test may.
-pytestmark = pytest.mark.timeout(180, func_only=True)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(180, func_only=True)]
 
 
 def build_commands(output):

@@ -59,6 +59,7 @@ def test_the_check_fails_when_an_aircraft_is_not_kept_in_order(example, first_fl
     assert "FAILED" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_run_killed_twice_loses_no_row_and_keeps_each_key_in_order(example, flights, tmp_path):
     assert BACKEND == "c" or not os.environ.get("KEYSHARED_REQUIRE_C")
     checkpoint = tmp_path / "flights.checkpoint"

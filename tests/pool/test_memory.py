@@ -66,6 +66,7 @@ def others_behind_a_stuck_call():
     print(json.dumps(report | {"finished": finished, "peak": peak_megabytes()}))
 
 
+@pytest.mark.slow
 def test_other_keys_pass_300_000_stuck_payloads_in_under_250_mb(tmp_path):
     with in_a_process(others_behind_a_stuck_call, tmp_path) as process:
         report = json.load(process.stdout)

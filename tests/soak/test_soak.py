@@ -6,6 +6,7 @@ from tests.soak import __main__ as soak
 
 
 @pytest.mark.parametrize("part", sorted(soak.PARTS.keys() - {"hand_over", "planted_faults"}))
+@pytest.mark.slow
 def test_a_little_of_it_passes(part, tmp_path):
     assert soak.PARTS[part](1, 0.0003, tmp_path)[0] in "123456789"
 

@@ -23,6 +23,8 @@ expect.set_options(timeout=20_000)
 
 HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def browser():
