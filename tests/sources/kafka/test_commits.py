@@ -80,13 +80,16 @@ def test_a_commit_leaves_out_what_finished_during_the_flush(mock_topic, frequent
     topic.publish([(b"a", b""), (b"slow", b"")], partition=0)
 
     async def flush():
-        flushes.append(topic.committed())
-        recorder.gate.set()
-        await until(lambda: len(recorder.done) == 2)
+        if recorder.gate.is_set():  # The commit before this one is on its way, and no other.
+            await until(topic.committed)
+            flushes.append(topic.committed())
+        elif recorder.done:
+            recorder.gate.set()
+            await until(lambda: len(recorder.done) == 2)
 
     with member(topic.source(), recorder.handle, before_commit=flush) as run:
         run.wait_until(lambda _: topic.committed() == 2)
-    assert flushes[:2] == [0, 1]
+    assert flushes[0] == 1
 
 
 @pytest.mark.parametrize("metadata", ["AgAAAYvP5WgA", "written by ünother program"])
